@@ -1,0 +1,110 @@
+//! A snapshot's folder: opening, verifying and filling one.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use crate::contents::CHUNK_PAGES;
+use crate::{Contents, Error, Manifest, PAGE, Result, byte_len};
+
+pub const STATE_FILE: &str = "state";
+pub const IMAGE_FILE: &str = "image";
+
+/// An open snapshot. It stays whole even if its folder is removed.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub manifest: Manifest,
+    pub contents: Contents,
+    pub image: File,
+}
+
+impl Snapshot {
+    /// Checks the state in full, and the length of every other file.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = read_manifest(folder)?;
+        let image = open_sized(folder, IMAGE_FILE, manifest.guest.image.len)?;
+        let mut layers = Vec::new();
+        for layer in &manifest.layers {
+            layers.push((*layer, open_sized(folder, &layer.id.file_name(), layer.pages * PAGE)?));
+        }
+        let contents = Contents::new(manifest.shape, layers, manifest.memory.clone(), manifest.disk.clone())?;
+        Ok(Self { manifest, contents, image })
+    }
+
+    /// Reads every layer and the image, and compares them with their checksums.
+    pub fn verify(&self) -> Result<()> {
+        for layer in &self.manifest.layers {
+            if checksum(self.contents.file(layer.id))? != layer.crc32 {
+                return Err(Error::Altered(format!("its {}", layer.id.file_name())));
+            }
+        }
+        match checksum(&self.image)? == self.manifest.guest.image.crc32 {
+            true => Ok(()),
+            false => Err(Error::Altered("its image".into())),
+        }
+    }
+}
+
+impl Manifest {
+    /// The files that this snapshot shares with others.
+    pub fn shared_files(&self) -> impl Iterator<Item = String> + '_ {
+        self.layers.iter().map(|layer| layer.id.file_name()).chain([IMAGE_FILE.to_owned()])
+    }
+
+    /// Removes the layers in `folder` that this snapshot does not use.
+    pub fn remove_unused_layers(&self, folder: &Path) -> io::Result<()> {
+        for entry in std::fs::read_dir(folder)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if name.starts_with(crate::layer::PREFIX) && !self.shared_files().any(|used| used == name) {
+                std::fs::remove_file(folder.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes `folder`, which holds the shared files already. Syncing and naming it are the caller's part.
+    pub fn write(&self, folder: &Path) -> io::Result<()> {
+        // The machine's state comes from a monitor, which could make it too long to read back.
+        let bytes = self.to_bytes();
+        Self::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+        let mut state = File::options().write(true).create_new(true).mode(0o400).open(folder.join(STATE_FILE))?;
+        state.write_all(&bytes)
+    }
+}
+
+pub fn read_manifest(folder: &Path) -> Result<Manifest> {
+    let file = File::open(folder.join(STATE_FILE))?;
+    let mut bytes = Vec::with_capacity(byte_len(8));
+    file.take(Manifest::MAX_LEN as u64 + 1).read_to_end(&mut bytes)?;
+    Manifest::from_bytes(&bytes)
+}
+
+/// The CRC-32 of a whole file.
+pub fn checksum(file: &File) -> io::Result<u32> {
+    let (mut crc, mut buffer, mut at) = (crc32fast::Hasher::new(), vec![0; byte_len(CHUNK_PAGES)], 0);
+    loop {
+        match file.read_at(&mut buffer, at)? {
+            0 => return Ok(crc.finalize()),
+            len => {
+                crc.update(&buffer[..len]);
+                at += len as u64;
+            }
+        }
+    }
+}
+
+fn open_sized(folder: &Path, name: &str, expected: u64) -> Result<File> {
+    let path = folder.join(name);
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return Err(Error::Truncated(format!("its {name} is missing")));
+        }
+        other => other?,
+    };
+    match file.metadata()?.len() {
+        len if len < expected => Err(Error::Truncated(format!("its {name} has {len} of {expected} bytes"))),
+        len if len > expected => Err(Error::Altered(format!("its {name}"))),
+        _ => Ok(file),
+    }
+}

@@ -1,0 +1,62 @@
+//! The snapshot format, as plain versioned data. Nothing here needs KVM.
+//!
+//! A snapshot is a folder: a `state` file that holds the [`Manifest`], the read-only `image`, and immutable
+//! layer files. Memory and the scratch disk are each a [`Table`] of extents over those layers.
+//! `docs/snapshots.md` gives the bytes.
+
+pub mod changes;
+mod compact;
+mod contents;
+mod folder;
+mod layer;
+pub mod machine;
+mod manifest;
+mod table;
+mod working_set;
+
+use std::io;
+
+pub use compact::Caps;
+pub use contents::{Contents, Space};
+pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest};
+pub use layer::{Layer, LayerId, LayerWriter};
+pub use manifest::{Guest, Image, Manifest, Shape};
+pub use table::{Extent, Piece, Table};
+pub use working_set::{Runs, WorkingSet};
+
+/// The format that this release writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The unit of every table, in bytes: a page of memory and a block of disk alike.
+pub const PAGE: u64 = 4096;
+
+/// The pages in a huge page of 2 MiB.
+pub const HUGE_PAGES: u64 = 512;
+
+/// Why a snapshot cannot be read or written.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it is not a cinderbox snapshot")]
+    Foreign,
+    #[error("it is too new: its format is version {0}, and this cinderbox reads up to version {FORMAT_VERSION}")]
+    TooNew(u32),
+    #[error("it is truncated: {0}")]
+    Truncated(String),
+    #[error("it was altered: {0} does not match its checksum")]
+    Altered(String),
+    #[error("it is malformed: {0}")]
+    Malformed(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// The bytes in `pages` pages. Every caller has bounded `pages` by a checked [`Shape`].
+pub fn byte_len(pages: u64) -> usize {
+    usize::try_from(pages * PAGE).expect("usize has 64 bits")
+}
+
+fn malformed<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Error::Malformed(reason.into()))
+}

@@ -1,0 +1,172 @@
+//! The `state` file: a checked header, then the manifest as CBOR.
+
+use std::io::Read;
+use std::ops::RangeInclusive;
+
+use minicbor::bytes::ByteVec;
+use minicbor::{Decode, Encode};
+
+use crate::{Caps, Error, FORMAT_VERSION, Layer, PAGE, Result, Space, Table, WorkingSet, malformed};
+
+const MAGIC: [u8; 8] = *b"CINDSNAP";
+const HEADER_LEN: usize = 20;
+const MIB: u64 = 1 << 20;
+
+/// Everything about a snapshot but its pages and its image.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Manifest {
+    #[n(0)]
+    pub shape: Shape,
+    #[n(1)]
+    pub layers: Vec<Layer>,
+    #[n(2)]
+    pub memory: Table,
+    #[n(3)]
+    pub disk: Table,
+    /// An encoded [`Machine`](crate::machine::Machine). Only the jailed monitor looks inside.
+    #[n(4)]
+    pub machine: ByteVec,
+    #[n(5)]
+    pub guest: Guest,
+    /// When it was saved, in seconds since 1970.
+    #[n(6)]
+    pub saved_at: u64,
+    /// The pages in the layers that its save wrote.
+    #[n(7)]
+    pub added_pages: u64,
+}
+
+/// The size of a machine, which a snapshot fixes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Shape {
+    #[n(0)]
+    pub cpus: u8,
+    /// Bytes of memory.
+    #[n(1)]
+    pub memory: u64,
+    /// Bytes of scratch disk.
+    #[n(2)]
+    pub disk: u64,
+}
+
+/// What a snapshot passes on unchanged to those that descend from it.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Guest {
+    #[n(0)]
+    pub image: Image,
+    /// The protocol version of the agent inside.
+    #[n(1)]
+    pub protocol: u32,
+    #[n(2)]
+    pub working_sets: Vec<WorkingSet>,
+}
+
+/// The read-only disk, and how commands start in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Image {
+    /// What it was called where the guest booted.
+    #[n(0)]
+    pub name: String,
+    #[n(1)]
+    pub len: u64,
+    #[n(2)]
+    pub crc32: u32,
+    /// `NAME=value` entries.
+    #[n(3)]
+    pub env: Vec<String>,
+    #[n(4)]
+    pub user: Option<String>,
+    #[n(5)]
+    pub workdir: Option<String>,
+    /// What runs when no command is given.
+    #[n(6)]
+    pub command: Vec<String>,
+}
+
+impl Shape {
+    pub const CPUS: RangeInclusive<u8> = 1..=32;
+    pub const MEMORY: RangeInclusive<u64> = 64 * MIB..=512 << 30;
+    pub const DISK: RangeInclusive<u64> = 16 * MIB..=1 << 40;
+    /// Both sizes are multiples of this.
+    pub const UNIT: u64 = MIB;
+
+    pub fn pages(&self, space: Space) -> u64 {
+        (if space == Space::Memory { self.memory } else { self.disk }) / PAGE
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let fits = |size: u64, range: RangeInclusive<u64>| range.contains(&size) && size.is_multiple_of(Self::UNIT);
+        match Self::CPUS.contains(&self.cpus) && fits(self.memory, Self::MEMORY) && fits(self.disk, Self::DISK) {
+            true => Ok(()),
+            false => malformed(format!("no machine has the shape {self:?}")),
+        }
+    }
+}
+
+impl Manifest {
+    /// The longest `state` file.
+    pub const MAX_LEN: usize = 8 << 20;
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let body = minicbor::to_vec(self).expect("a Vec accepts every write");
+        let len = u32::try_from(body.len()).unwrap_or(u32::MAX);
+        let fields = [FORMAT_VERSION, len, crc32fast::hash(&body)].map(u32::to_le_bytes);
+        [&MAGIC, fields.as_flattened(), &body].concat()
+    }
+
+    /// Reads a `state` file from the front of a longer stream.
+    pub fn read_from(from: &mut impl Read) -> Result<Self> {
+        let mut bytes = Vec::new();
+        from.take(HEADER_LEN as u64).read_to_end(&mut bytes)?;
+        if let Some(&len) = bytes.as_chunks().0.get(3).filter(|_| bytes.starts_with(&MAGIC)) {
+            from.take(u64::from(u32::from_le_bytes(len)).min(Self::MAX_LEN as u64)).read_to_end(&mut bytes)?;
+        }
+        Self::from_bytes(&bytes)
+    }
+
+    /// Decodes a `state` file that nobody vouches for.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
+            return Err(Error::Foreign);
+        }
+        let Some((header, body)) = bytes.split_first_chunk::<HEADER_LEN>() else {
+            return Err(Error::Truncated("its state ends inside the header".into()));
+        };
+        let field = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
+        let (version, len, crc32) = (field(2), field(3) as usize, field(4));
+        match version {
+            0 => return Err(Error::Foreign),
+            1..=FORMAT_VERSION => {}
+            _ => return Err(Error::TooNew(version)),
+        }
+        if len > Self::MAX_LEN - HEADER_LEN {
+            return malformed(format!("its state is over the limit of {} bytes", Self::MAX_LEN));
+        }
+        if body.len() < len {
+            return Err(Error::Truncated(format!("its state has {} of {len} bytes", body.len())));
+        }
+        if body.len() > len || crc32fast::hash(body) != crc32 {
+            return Err(Error::Altered("its state".into()));
+        }
+        let manifest: Self = minicbor::decode(body).or_else(|error| malformed(error.to_string()))?;
+        manifest.check()?;
+        Ok(manifest)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.shape.check()?;
+        let Caps { layers, extents } = Caps::FORMAT;
+        if self.layers.len() > layers || self.memory.extents().len().max(self.disk.extents().len()) > extents {
+            return malformed(format!("it has more than {layers} layers or {extents} extents"));
+        }
+        let (memory_pages, disk_pages) = (self.shape.pages(Space::Memory), self.shape.pages(Space::Disk));
+        for (index, layer) in self.layers.iter().enumerate() {
+            if layer.pages > memory_pages + disk_pages || self.layers[..index].iter().any(|seen| seen.id == layer.id) {
+                return malformed(format!("{} is larger than the machine, or listed twice", layer.id.file_name()));
+            }
+        }
+        self.memory.check(memory_pages, &self.layers)?;
+        self.disk.check(disk_pages, &self.layers)?;
+        self.guest.working_sets.iter().try_for_each(|set| set.check(memory_pages))
+    }
+}

@@ -1,0 +1,65 @@
+//! The pages that a start is expected to touch.
+
+use std::ops::Range;
+
+use minicbor::bytes::ByteVec;
+use minicbor::{Decode, Encode};
+
+use crate::{Result, malformed};
+
+/// The pages of memory that a restored guest touches to run a program. It is only a hint.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode, Default)]
+pub struct WorkingSet {
+    /// The program's file name. The first set also serves every program that has none.
+    #[n(0)]
+    pub program: String,
+    #[n(1)]
+    pub read: Runs,
+    #[n(2)]
+    pub written: Runs,
+}
+
+/// Runs of pages, each its first page and its length as little-endian 32-bit numbers. Every start reads
+/// thousands of them, and as CBOR arrays they would take half a millisecond to decode.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct Runs(#[n(0)] ByteVec);
+
+impl Runs {
+    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> + Clone + '_ {
+        self.0.as_chunks().0.iter().map(|&run| {
+            let run = u64::from_le_bytes(run);
+            let (start, len) = (run & 0xffff_ffff, run >> 32);
+            start..start + len
+        })
+    }
+
+    fn ascend_within(&self, pages: u64) -> bool {
+        let end = self.iter().try_fold(0, |at, run| (at <= run.start && !run.is_empty()).then_some(run.end));
+        self.0.len().is_multiple_of(8) && end.is_some_and(|end| end <= pages)
+    }
+}
+
+impl Default for Runs {
+    fn default() -> Self {
+        Self(Vec::new().into())
+    }
+}
+
+/// No machine has 2^32 pages of memory.
+impl FromIterator<Range<u64>> for Runs {
+    fn from_iter<I: IntoIterator<Item = Range<u64>>>(runs: I) -> Self {
+        let bytes = runs.into_iter().flat_map(|run| (run.start | (run.end - run.start) << 32).to_le_bytes());
+        Self(bytes.collect::<Vec<u8>>().into())
+    }
+}
+
+impl WorkingSet {
+    /// Refuses runs that are out of order, or reach past `pages`.
+    pub fn check(&self, pages: u64) -> Result<()> {
+        match self.read.ascend_within(pages) && self.written.ascend_within(pages) {
+            true => Ok(()),
+            false => malformed("a working set is out of order or out of bounds"),
+        }
+    }
+}
