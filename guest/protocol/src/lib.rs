@@ -1,0 +1,27 @@
+//! The wire format between the host and the guest's agent.
+//!
+//! The agent is a vsock server on [`AGENT_PORT`]. A connection carries [frames](frame). The host sends
+//! [`Request`]s, as many at once as it likes, and the agent answers each with one [`Reply`], in order.
+//! A request that attaches the connection to a process is the last: from then on it carries that process's streams.
+//! So is a request to copy, which a [tree] follows.
+//!
+//! Snapshots contain an agent, so every released version stays in use. Messages are CBOR with numbered fields
+//! and variants: add optional fields and new variants, and never renumber or reuse one.
+
+pub mod frame;
+mod message;
+mod observation;
+pub mod tree;
+
+pub use message::*;
+pub use observation::*;
+
+/// The version that this agent speaks.
+pub const VERSION: u32 = 1;
+
+/// The guest's vsock port on which the agent listens.
+pub const AGENT_PORT: u32 = 1024;
+
+/// The host's vsock port to which the agent connects once, after a boot, to say that it listens.
+/// The host need not accept.
+pub const READY_PORT: u32 = 1025;

@@ -1,0 +1,208 @@
+//! The messages. Paths, arguments and variables are bytes, as they are to Linux.
+
+pub use minicbor::bytes::ByteVec as Bytes;
+use minicbor::{Decode, Encode};
+
+/// What the host asks. Any request may be answered with [`Reply::Failed`].
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Request {
+    /// The first request after a boot or a restore. Answered with [`Reply::Awake`].
+    #[n(0)]
+    Wake(#[n(0)] Wake),
+    /// Starts a process and attaches this connection to it. Answered with [`Reply::Started`], then its output,
+    /// then [`Reply::Exited`].
+    #[n(1)]
+    Start(#[n(0)] Start),
+    /// Attaches this connection to a process, in place of any other. Answered like `Start`, beginning with the
+    /// output that was kept while no connection was attached.
+    #[n(2)]
+    Attach {
+        #[n(0)]
+        id: u64,
+    },
+    /// Signals a process, or its whole process group. Answered with [`Reply::Done`].
+    #[n(3)]
+    Signal {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        signal: i32,
+        #[n(2)]
+        group: bool,
+    },
+    /// Kills a process and all its descendants. Answered with [`Reply::Done`] once none is left.
+    #[n(4)]
+    Kill {
+        #[n(0)]
+        id: u64,
+    },
+    /// Changes the size of a process's terminal. Answered with [`Reply::Done`].
+    #[n(5)]
+    Resize {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        size: TerminalSize,
+    },
+    /// Freezes every user process until `Thaw` or `Wake`. Answered with [`Reply::Done`] when all are frozen, or
+    /// when the deadline has passed.
+    #[n(6)]
+    Freeze {
+        #[n(0)]
+        deadline_ms: u32,
+    },
+    /// Ends a freeze. Answered with [`Reply::Done`].
+    #[n(7)]
+    Thaw,
+    /// Copies into the guest. Answered with [`Reply::Done`]; the host then sends a [tree](crate::tree), and a second
+    /// reply says whether all of it was stored. A failure is reported at once, and further input is discarded.
+    #[n(8)]
+    CopyIn {
+        #[n(0)]
+        destination: Bytes,
+        /// See [`Destination::name`](crate::tree::Destination::name).
+        #[n(1)]
+        name: Option<Bytes>,
+        /// The `USER[:GROUP]` who gets the files; root if absent.
+        #[n(2)]
+        owner: Option<String>,
+    },
+    /// Copies out of the guest. Answered with [`Reply::Done`] and then a [tree](crate::tree).
+    #[n(9)]
+    CopyOut {
+        #[n(0)]
+        source: Bytes,
+    },
+    /// Answered with [`Reply::Done`] once the agent watches the guest. From then on the connection carries
+    /// [`Reply::Observed`], until it closes, and takes no request but `CatchUp`.
+    #[n(16)]
+    Watch,
+    /// On a connection that watches: answered with [`Reply::Done`], after all that has been observed so far.
+    #[n(17)]
+    CatchUp,
+}
+
+/// What makes a guest this one and not one of its clones. The agent applies all of it, and only then thaws.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Wake {
+    /// The host's wall clock, in nanoseconds since 1970.
+    #[n(0)]
+    pub time_ns: u64,
+    /// Random bytes from which the kernel's generator is reseeded.
+    #[n(1)]
+    pub entropy: Bytes,
+    #[n(2)]
+    pub hostname: String,
+    /// How many processes and threads the commands may have together. `None` lifts an earlier limit.
+    #[n(3)]
+    pub max_processes: Option<u32>,
+}
+
+/// A process to start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Start {
+    /// The program, which is looked up in the process's own `PATH`, and its arguments.
+    #[n(0)]
+    pub argv: Vec<Bytes>,
+    /// `NAME=value` entries; the last for a name wins. The agent adds `PATH` and `HOME` where they are missing.
+    #[n(1)]
+    pub env: Vec<Bytes>,
+    /// The working folder, `/` if absent.
+    #[n(2)]
+    pub workdir: Option<Bytes>,
+    /// `USER[:GROUP]`, each a name or a number; root if absent.
+    #[n(3)]
+    pub user: Option<String>,
+    /// Whether the host will send input. Otherwise the process reads `/dev/null`, or an idle terminal.
+    #[n(4)]
+    pub stdin: bool,
+    /// Gives the process a terminal of this size for all three streams.
+    #[n(5)]
+    pub terminal: Option<TerminalSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct TerminalSize {
+    #[n(0)]
+    pub rows: u16,
+    #[n(1)]
+    pub columns: u16,
+}
+
+/// What the agent answers. The host trusts none of it.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Reply {
+    #[n(0)]
+    Done,
+    #[n(1)]
+    Failed {
+        #[n(0)]
+        kind: Failure,
+        /// What failed, on what, and why.
+        #[n(1)]
+        message: String,
+    },
+    #[n(2)]
+    Awake {
+        /// The agent's [`VERSION`](crate::VERSION).
+        #[n(0)]
+        version: u32,
+    },
+    #[n(3)]
+    Started {
+        /// Names the process in later requests. Never reused within a guest.
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        pid: u32,
+        /// Bytes of output lost while no connection was attached.
+        #[n(2)]
+        dropped: u64,
+    },
+    /// The last frame of a process: everything that it wrote has been sent.
+    #[n(4)]
+    Exited(#[n(0)] Exit),
+    /// Comes unasked, after [`Request::Watch`].
+    #[n(16)]
+    Observed(#[n(0)] crate::Observation),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Failure {
+    #[n(0)]
+    Other,
+    /// The agent does not know the request.
+    #[n(1)]
+    Unsupported,
+    /// There is no such program or file, or no process with that id.
+    #[n(2)]
+    NotFound,
+    /// The program exists but cannot be run.
+    #[n(3)]
+    NotExecutable,
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Exit {
+    #[n(0)]
+    pub status: Status,
+    /// Whether the guest's kernel killed a user process for want of memory while this one ran.
+    #[n(1)]
+    pub out_of_memory: bool,
+    /// CPU time of the process and the descendants that it waited for.
+    #[n(2)]
+    pub cpu_us: u64,
+    /// The largest resident set among them.
+    #[n(3)]
+    pub peak_memory: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Status {
+    #[n(0)]
+    Code(#[n(0)] u8),
+    #[n(1)]
+    Signal(#[n(0)] u8),
+}

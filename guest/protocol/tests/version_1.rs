@@ -1,0 +1,106 @@
+//! Snapshots keep their agent, so the bytes of version 1 must mean the same for ever. Never change the recording.
+
+use std::fmt::Debug;
+
+use cinderbox_protocol::frame::{self, Kind};
+use cinderbox_protocol::tree::{Entry, Item, Time};
+use cinderbox_protocol::{Bytes, Exit, Failure, Reply, Request, Start, Status, TerminalSize, Wake};
+use minicbor::{Decode, Encode};
+
+/// One frame to a line: a label, and the bytes in hexadecimal.
+const RECORDING: &str = include_str!("version_1.txt");
+
+fn recorded(label: &str) -> Vec<Vec<u8>> {
+    let lines = RECORDING.lines().filter_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();
+    lines.map(|hex| hex.as_bytes().chunks(2).map(byte).collect()).collect()
+}
+
+fn check<T: Encode<()> + for<'a> Decode<'a, ()> + PartialEq + Debug>(label: &str, messages: &[T]) {
+    let frames = recorded(label);
+    assert_eq!(frames.len(), messages.len());
+    for (bytes, message) in frames.iter().zip(messages) {
+        let (mut payload, mut encoded) = (Vec::new(), Vec::new());
+        assert_eq!(frame::read(&mut bytes.as_slice(), frame::MAX_PAYLOAD, &mut payload).unwrap(), Kind::Message);
+        assert_eq!(&frame::decode::<T>(&payload).unwrap(), message);
+        frame::encode(message, &mut encoded);
+        assert_eq!(&encoded, bytes, "{message:?}");
+    }
+}
+
+fn bytes(bytes: &[u8]) -> Bytes {
+    bytes.to_vec().into()
+}
+
+#[test]
+fn requests_are_as_recorded() {
+    let size = TerminalSize { rows: 24, columns: 300 };
+    let wake = Wake { time_ns: 1 << 60, entropy: bytes(&[1, 2, 3]), hostname: "box".into(), max_processes: None };
+    let start = Start {
+        argv: vec![bytes(b"ls"), bytes(b"\xff")],
+        env: vec![bytes(b"A=b")],
+        workdir: Some(bytes(b"/tmp")),
+        user: Some("ann:users".into()),
+        stdin: true,
+        terminal: Some(size),
+    };
+    let requests = [
+        Request::Wake(wake.clone()),
+        Request::Wake(Wake { max_processes: Some(100), ..wake }),
+        Request::Start(Start::default()),
+        Request::Start(start),
+        Request::Attach { id: 1 },
+        Request::Signal { id: 2, signal: 15, group: true },
+        Request::Kill { id: 1 << 40 },
+        Request::Resize { id: 3, size },
+        Request::Freeze { deadline_ms: 500 },
+        Request::Thaw,
+        Request::CopyIn { destination: bytes(b"/to"), name: None, owner: None },
+        Request::CopyIn { destination: bytes(b"/to"), name: Some(bytes(b"f")), owner: Some("ann".into()) },
+        Request::CopyOut { source: bytes(b"/from") },
+    ];
+    check("request", &requests);
+}
+
+#[test]
+fn replies_are_as_recorded() {
+    let failed = |kind| Reply::Failed { kind, message: "why".into() };
+    let exited = |status, out_of_memory| Reply::Exited(Exit { status, out_of_memory, cpu_us: 7, peak_memory: 1 << 33 });
+    let replies = [
+        Reply::Done,
+        failed(Failure::Other),
+        failed(Failure::Unsupported),
+        failed(Failure::NotFound),
+        failed(Failure::NotExecutable),
+        Reply::Awake { version: 1 },
+        Reply::Started { id: 1, pid: 70_000, dropped: 3 },
+        exited(Status::Code(200), false),
+        exited(Status::Signal(9), true),
+    ];
+    check("reply", &replies);
+}
+
+#[test]
+fn the_items_of_a_tree_are_as_recorded() {
+    let (accessed, modified) = (Time { seconds: -1, nanoseconds: 2 }, Time { seconds: 1 << 33, nanoseconds: 999 });
+    let entry = Entry { name: bytes(b"n\xff"), mode: 0o4755, accessed, modified };
+    let items = [
+        Item::File(entry.clone()),
+        Item::Folder(entry.clone()),
+        Item::Symlink(entry, bytes(b"../t")),
+        Item::Skipped(bytes(b"fifo")),
+        Item::Hole(1 << 32),
+        Item::End,
+        Item::Failed("why".into()),
+    ];
+    check("item", &items);
+}
+
+#[test]
+fn the_headers_of_raw_frames_are_as_recorded() {
+    let (kinds, headers) = ([Kind::Stdin, Kind::Stdout, Kind::Stderr, Kind::Contents], recorded("header"));
+    assert_eq!(headers, kinds.map(|kind| frame::header(kind, 0x010203)));
+    for (header, kind) in headers.into_iter().zip(kinds) {
+        assert_eq!(frame::parse_header(header.try_into().unwrap(), frame::MAX_PAYLOAD).unwrap(), (kind, 0x010203));
+    }
+}

@@ -1,0 +1,277 @@
+//! The event loop. An event only records what has become possible and schedules a task. A task does a bounded
+//! amount of work and schedules itself again if there is more, so no connection or command can hold up another.
+
+mod children;
+mod requests;
+
+use std::convert::Infallible;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use cinderbox_protocol::Reply;
+use cinderbox_protocol::frame::Kind;
+use rustix::event::epoll::EventFlags;
+use rustix::net::SocketFlags;
+
+use crate::cgroup::Workload;
+use crate::command::Command;
+use crate::connection::Connection;
+use crate::error::Result;
+use crate::events::{Poller, Source};
+use crate::identity::Identity;
+use crate::launch::Launcher;
+use crate::table::Table;
+use children::Children;
+use requests::Wait;
+
+const EVENTS_PER_TURN: usize = 64;
+const REQUESTS_PER_TURN: usize = 16;
+/// How many exits are kept for `Attach`, and how much output with them. Those of the newest commands stay.
+const MAX_UNCLAIMED_EXITS: usize = 256;
+const MAX_UNCLAIMED_OUTPUT: usize = 4 << 20;
+
+pub struct Server {
+    poller: Poller,
+    listener: OwnedFd,
+    children: Children,
+    identity: Identity,
+    workload: Workload,
+    launcher: Launcher,
+    clients: Table<Client>,
+    last_client_id: u64,
+    commands: Table<Command>,
+    /// The requests that cannot be answered yet, oldest first, each with its client's id.
+    waits: Vec<(u64, Wait)>,
+    tasks: Vec<Task>,
+}
+
+/// A connection from the host, and what it is being used for.
+struct Client {
+    connection: Connection,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Requests,
+    /// Replies come in order, so no further request is read until the one in `waits` is answered.
+    Waiting,
+    /// Carries the streams of this command.
+    Attached(u64),
+    /// This command's exit is queued. Input is discarded until the host closes, because to close a socket
+    /// with unread input may reset it and lose output.
+    Finished(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Task {
+    Serve { client: u64 },
+    Tend { command: u64 },
+    PrepareLaunch,
+}
+
+impl Server {
+    pub fn new(listener: OwnedFd, identity: Identity, workload: Workload, bulk_pipe_size: usize) -> Result<Self> {
+        let poller = Poller::new()?;
+        let children = Children::new()?;
+        poller.watch(&listener, Source::Listener)?;
+        poller.watch(&children, Source::Children)?;
+        Ok(Self {
+            poller,
+            listener,
+            children,
+            identity,
+            workload,
+            launcher: Launcher::new(bulk_pipe_size)?,
+            clients: Table::new(),
+            last_client_id: 0,
+            commands: Table::new(),
+            waits: Vec::new(),
+            tasks: Vec::new(),
+        })
+    }
+
+    pub fn run(mut self) -> Result<Infallible> {
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_TURN];
+        let mut due = Vec::new();
+        loop {
+            let timeout = if self.tasks.is_empty() { self.time_to_deadline() } else { Some(Duration::ZERO) };
+            for (source, flags) in self.poller.wait(&mut events, timeout)? {
+                self.notice(source, flags);
+            }
+            std::mem::swap(&mut due, &mut self.tasks);
+            for task in due.drain(..) {
+                match task {
+                    Task::Serve { client } => self.serve(client),
+                    Task::Tend { command } => self.tend(command),
+                    Task::PrepareLaunch => self.launcher.prepare(&self.workload, &self.poller),
+                }
+            }
+            if !self.waits.is_empty() {
+                self.settle_waits();
+            }
+        }
+    }
+
+    fn schedule(&mut self, task: Task) {
+        if !self.tasks.contains(&task) {
+            self.tasks.push(task);
+        }
+    }
+
+    /// Schedules all that a change in a command may have made possible.
+    fn schedule_command(&mut self, id: u64) {
+        if let Some(client) = self.commands.get_mut(id).and_then(|command| command.connection()) {
+            self.schedule(Task::Serve { client });
+        }
+        self.schedule(Task::Tend { command: id });
+    }
+
+    fn notice(&mut self, source: Source, flags: EventFlags) {
+        match source {
+            Source::Listener => self.accept(),
+            Source::Children => self.reap(),
+            // Every turn checks the waiting requests.
+            Source::AwaitedCgroup => {}
+            Source::Connection(id) => {
+                if let Some(client) = self.clients.get_mut(id) {
+                    client.connection.notice(flags);
+                    self.schedule(Task::Serve { client: id });
+                }
+            }
+            Source::Stdout(id) | Source::Stderr(id) => {
+                if let Some(command) = self.commands.get_mut(id) {
+                    let kind = if source == Source::Stdout(id) { Kind::Stdout } else { Kind::Stderr };
+                    command.outputs.notice(kind, flags);
+                    self.schedule_command(id);
+                }
+            }
+            Source::Stdin(id) | Source::Cgroup(id) => self.schedule_command(id),
+        }
+    }
+
+    fn accept(&mut self) {
+        let Ok(socket) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) else {
+            return;
+        };
+        self.last_client_id += 1;
+        let id = self.last_client_id;
+        if self.poller.watch(&socket, Source::Connection(id)).is_ok() {
+            self.clients.push(id, Client { connection: Connection::new(socket), role: Role::Requests });
+        }
+    }
+
+    fn reap(&mut self) {
+        self.children.acknowledge();
+        while let Some((pid, exit)) = self.children.reap() {
+            let Some((id, command)) = self.commands.newest_first().find(|(_, command)| command.is_running_as(pid))
+            else {
+                continue;
+            };
+            command.record_exit(exit, self.workload.oom_kills());
+            if command.is_unclaimed() {
+                self.limit_unclaimed();
+            }
+            self.schedule_command(id);
+        }
+    }
+
+    /// Gives a client one turn.
+    fn serve(&mut self, id: u64) {
+        let Some(role_before) = self.clients.get_mut(id).map(|client| client.role) else { return };
+        let has_more = match role_before {
+            Role::Requests => self.serve_requests(id),
+            Role::Waiting => false,
+            Role::Attached(command) => self.serve_streams(id, command),
+            Role::Finished(_) => self.clients.get_mut(id).is_some_and(|client| {
+                client.connection.discard_input();
+                client.connection.is_readable()
+            }),
+        };
+        let Some(Client { connection, role }) = self.clients.get_mut(id) else { return };
+        if role_before == Role::Requests && matches!(role, Role::Attached(_)) {
+            // Holding the replies for one turn lets a command that has already ended be reported in one packet.
+            return self.schedule(Task::Serve { client: id });
+        }
+        let is_flushed = connection.flush();
+        let has_said_all = is_flushed && matches!(role, Role::Requests | Role::Finished(_));
+        if has_more {
+            self.schedule(Task::Serve { client: id });
+        } else if connection.is_broken() || (has_said_all && connection.has_ended()) {
+            self.close(id);
+        }
+    }
+
+    /// Returns whether there may be more to do without a further event.
+    fn serve_requests(&mut self, id: u64) -> bool {
+        for _ in 0..REQUESTS_PER_TURN {
+            let Some(Client { connection, role: Role::Requests }) = self.clients.get_mut(id) else { return false };
+            // A host that closed without waiting for the replies still meant its requests.
+            if !connection.make_room() && !connection.is_broken() {
+                return false;
+            }
+            let Some(request) = connection.next_request() else { return connection.is_readable() };
+            let outcome = request.and_then(|request| self.dispatch(request));
+            self.conclude(id, outcome);
+        }
+        true
+    }
+
+    /// Returns whether there may be more to do without a further event.
+    fn serve_streams(&mut self, id: u64, command_id: u64) -> bool {
+        let (Some(client), Some(command)) = (self.clients.get_mut(id), self.commands.get_mut(command_id)) else {
+            return false;
+        };
+        let has_more = command.exchange(&mut client.connection);
+        if let Some(exit) = command.final_exit() {
+            client.connection.queue_reply(&Reply::Exited(exit));
+            client.role = Role::Finished(command_id);
+        }
+        if command.outputs.needs_absorbing(true) {
+            self.schedule(Task::Tend { command: command_id });
+        }
+        has_more
+    }
+
+    fn close(&mut self, id: u64) {
+        let Some(Client { connection, role }) = self.clients.remove(id) else { return };
+        self.waits.retain(|(client, _)| *client != id);
+        let (Role::Attached(command_id) | Role::Finished(command_id)) = role else { return };
+        let Some(command) = self.commands.get_mut(command_id) else { return };
+        command.detach();
+        if role == Role::Finished(command_id) && connection.is_flushed() {
+            command.forget();
+        } else if command.is_unclaimed() {
+            self.limit_unclaimed();
+        }
+        self.schedule(Task::Tend { command: command_id });
+        self.schedule(Task::PrepareLaunch);
+    }
+
+    /// Does the work for a command that involves no connection.
+    fn tend(&mut self, id: u64) {
+        let Some(command) = self.commands.get_mut(id) else { return };
+        let is_attached = command.connection().is_some();
+        command.outputs.absorb(is_attached);
+        if command.clean_up(id, &self.workload, &self.poller) {
+            self.commands.remove(id);
+        } else if command.outputs.needs_absorbing(is_attached) {
+            self.schedule(Task::Tend { command: id });
+        }
+    }
+
+    fn limit_unclaimed(&mut self) {
+        let mut output_len = 0;
+        let unclaimed = self.commands.newest_first().filter(|(_, command)| command.is_unclaimed());
+        for (newer_count, (id, command)) in unclaimed.enumerate() {
+            output_len += command.outputs.backlog.len();
+            if newer_count >= MAX_UNCLAIMED_EXITS {
+                command.forget();
+                self.tasks.push(Task::Tend { command: id });
+            } else if output_len > MAX_UNCLAIMED_OUTPUT {
+                command.outputs.backlog.drop_all();
+            }
+        }
+    }
+}

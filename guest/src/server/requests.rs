@@ -1,0 +1,186 @@
+//! What each request does.
+
+use std::time::{Duration, Instant};
+
+use cinderbox_protocol::{Failure, Reply, Request, Start, VERSION, Wake};
+
+use super::{Role, Server, Task};
+use crate::cgroup::Watch;
+use crate::command::Command;
+use crate::error::{Error, Result};
+use crate::transfer::{Job, Transfer};
+use crate::watch::{self, Limits};
+
+/// What becomes of a request's connection.
+pub enum Outcome {
+    Reply(Reply),
+    Wait(Wait),
+    /// It carries the streams of this command from now on.
+    Attach(u64),
+    /// It leaves the event loop.
+    Transfer(Transfer),
+    /// It leaves the event loop, to carry observations.
+    Watch(Limits),
+}
+
+const DONE: Outcome = Outcome::Reply(Reply::Done);
+
+/// What a request waits for.
+pub enum Wait {
+    AllKilled(Watch),
+    AllFrozen {
+        watch: Watch,
+        deadline: Instant,
+    },
+    /// A child in a frozen cgroup would never reach `execve`, and the agent would hang with it.
+    Thaw(Box<Start>),
+}
+
+impl Server {
+    pub(super) fn dispatch(&mut self, request: Request) -> Result<Outcome> {
+        match request {
+            Request::Wake(wake) => self.wake(&wake),
+            Request::Start(start) if self.workload.is_frozen() => Ok(Outcome::Wait(Wait::Thaw(Box::new(start)))),
+            Request::Start(start) => self.start(&start),
+            Request::Attach { id } => self.take_over(id),
+            Request::Signal { id, signal, group } => self.running(id)?.signal(signal, group).map(|()| DONE),
+            Request::Kill { id } => self.kill(id),
+            Request::Resize { id, size } => self.running(id)?.resize(size).map(|()| DONE),
+            Request::Freeze { deadline_ms } => self.freeze(Duration::from_millis(deadline_ms.into())),
+            Request::Thaw => self.workload.set_frozen(false).map(|()| DONE),
+            Request::CopyIn { destination, name, owner } => {
+                Transfer::prepare(Job::Receive { destination, name, owner }).map(Outcome::Transfer)
+            }
+            Request::CopyOut { source } => Transfer::prepare(Job::Send { source }).map(Outcome::Transfer),
+            Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
+            Request::CatchUp => Err(Error::other("this connection does not watch")),
+        }
+    }
+
+    /// Applies the outcome of a request to its client.
+    pub(super) fn conclude(&mut self, client_id: u64, outcome: Result<Outcome>) {
+        let Some(client) = self.clients.get_mut(client_id) else { return };
+        client.role = match outcome.unwrap_or_else(|error| Outcome::Reply(error.into())) {
+            Outcome::Reply(reply) => {
+                client.connection.queue_reply(&reply);
+                Role::Requests
+            }
+            Outcome::Wait(wait) => {
+                self.waits.push((client_id, wait));
+                Role::Waiting
+            }
+            Outcome::Attach(id) => {
+                let Some(command) = self.commands.get_mut(id) else { return };
+                command.attach(id, client_id, &mut client.connection);
+                Role::Attached(id)
+            }
+            Outcome::Transfer(transfer) => return self.hand_over(client_id, transfer),
+            Outcome::Watch(limits) => {
+                let Some(client) = self.clients.remove(client_id) else { return };
+                self.poller.forget(&client.connection);
+                return watch::begin(client.connection, limits);
+            }
+        };
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn hand_over(&mut self, client_id: u64, transfer: Transfer) {
+        let Some(client) = self.clients.remove(client_id) else { return };
+        let parts = client.connection.into_parts();
+        self.poller.forget(&parts.socket);
+        transfer.begin(parts);
+    }
+
+    /// Answers the waiting requests whose time has come.
+    pub(super) fn settle_waits(&mut self) {
+        for (client, wait) in std::mem::take(&mut self.waits) {
+            let is_frozen = self.workload.is_frozen();
+            let outcome = match &wait {
+                Wait::AllKilled(watch) if watch.is_empty() => Ok(DONE),
+                Wait::AllFrozen { watch, deadline }
+                    if !is_frozen || watch.is_frozen() || Instant::now() >= *deadline =>
+                {
+                    Ok(DONE)
+                }
+                // A start that was queued when a snapshot was taken belongs to the original, not to its clones.
+                Wait::Thaw(_) if !is_frozen && !self.is_listening(client) => {
+                    self.close(client);
+                    continue;
+                }
+                Wait::Thaw(start) if !is_frozen => self.start(start),
+                _ => {
+                    self.waits.push((client, wait));
+                    continue;
+                }
+            };
+            self.conclude(client, outcome);
+            self.schedule(Task::Serve { client });
+        }
+    }
+
+    pub(super) fn time_to_deadline(&self) -> Option<Duration> {
+        let deadlines = self.waits.iter().filter_map(|(_, wait)| match wait {
+            Wait::AllFrozen { deadline, .. } => Some(deadline),
+            _ => None,
+        });
+        deadlines.min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    fn is_listening(&mut self, client: u64) -> bool {
+        self.clients.get_mut(client).is_some_and(|client| {
+            client.connection.probe();
+            !client.connection.is_broken()
+        })
+    }
+
+    fn wake(&mut self, wake: &Wake) -> Result<Outcome> {
+        self.identity.assume(wake)?;
+        self.workload.limit_processes(wake.max_processes)?;
+        self.workload.set_frozen(false)?;
+        Ok(Outcome::Reply(Reply::Awake { version: VERSION }))
+    }
+
+    fn start(&mut self, start: &Start) -> Result<Outcome> {
+        let (id, command) = self.launcher.launch(start, &self.workload, &self.poller)?;
+        self.commands.push(id, command);
+        Ok(Outcome::Attach(id))
+    }
+
+    fn take_over(&mut self, id: u64) -> Result<Outcome> {
+        if let Some(previous) = self.commands.get_mut(id).and_then(|command| command.connection()) {
+            self.close(previous);
+        }
+        match self.commands.get_mut(id) {
+            Some(command) if !command.is_forgotten() => Ok(Outcome::Attach(id)),
+            _ => Err(no_such_process(id)),
+        }
+    }
+
+    fn kill(&mut self, id: u64) -> Result<Outcome> {
+        match self.commands.get_mut(id) {
+            Some(command) => {
+                Ok(command.kill(&self.poller)?.map_or(DONE, |watch| Outcome::Wait(Wait::AllKilled(watch))))
+            }
+            // A kill that loses the race with the command's own end has still got what it wanted.
+            None if self.launcher.has_issued(id) => Ok(DONE),
+            None => Err(no_such_process(id)),
+        }
+    }
+
+    fn freeze(&mut self, patience: Duration) -> Result<Outcome> {
+        // A snapshot follows. What is prepared now is prepared in all of its clones.
+        self.launcher.prepare(&self.workload, &self.poller);
+        let watch = self.workload.watch(&self.poller)?;
+        self.workload.set_frozen(true)?;
+        Ok(Outcome::Wait(Wait::AllFrozen { watch, deadline: Instant::now() + patience }))
+    }
+
+    fn running(&mut self, id: u64) -> Result<&mut Command> {
+        self.commands.get_mut(id).filter(|command| command.is_running()).ok_or_else(|| no_such_process(id))
+    }
+}
+
+fn no_such_process(id: u64) -> Error {
+    Error::new(Failure::NotFound, format!("there is no process with id {id}"))
+}

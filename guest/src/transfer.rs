@@ -1,0 +1,138 @@
+//! Copies files in and out, each copy on a thread of its own, because a file system may block.
+//!
+//! The threads are no part of the workload, so files can be fetched from a guest that is at its limit of memory or
+//! processes. Nor does a freeze stop them: the original of a snapshot finishes its copy. In a restored guest the
+//! connection is reset, which ends the copy like any other cut, with whole files only.
+
+use std::ffi::OsStr;
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+
+use cinderbox_protocol::tree::{self, Destination, Source, Trust};
+use cinderbox_protocol::{Bytes, Failure, Reply, frame};
+use rustix::net::SendFlags;
+
+use crate::connection::Parts;
+use crate::error::{Context, Error, Result};
+use crate::launch::{Account, scheduling};
+
+/// Bounds the agent's memory. Each transfer takes about 200 KiB.
+const MAX_TRANSFERS: usize = 32;
+const STACK_SIZE: usize = 128 << 10;
+
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
+
+pub enum Job {
+    Receive { destination: Bytes, name: Option<Bytes>, owner: Option<String> },
+    Send { source: Bytes },
+}
+
+/// A thread that waits for its connection. Until it has that, the event loop can still report a failure.
+pub struct Transfer(SyncSender<Parts>);
+
+impl Transfer {
+    #[cold]
+    #[inline(never)]
+    pub fn prepare(job: Job) -> Result<Self> {
+        let slot = Slot::take()?;
+        let (sender, receiver) = mpsc::sync_channel::<Parts>(1);
+        let thread = std::thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
+            let _slot = slot;
+            let _ = scheduling::become_ordinary();
+            if let Ok(connection) = receiver.recv() {
+                // If the connection fails, there is nobody to tell.
+                let _ = job.serve(&connection);
+            }
+        });
+        thread.map(|_| Self(sender)).or_cannot("start a thread for the copy")
+    }
+
+    pub fn begin(self, connection: Parts) {
+        let _ = self.0.send(connection);
+    }
+}
+
+impl Job {
+    fn serve(&self, Parts { socket, unread, unsent }: &Parts) -> io::Result<()> {
+        rustix::io::ioctl_fionbio(socket, false)?;
+        let (mut input, mut output) = (BufReader::new(unread.as_slice().chain(Socket(socket))), Socket(socket));
+        output.write_all(unsent)?;
+        if let Err(error) = self.run(&mut input, &mut output) {
+            frame::write_message(&mut output, &Reply::from(error))?;
+        }
+        // To close a socket with unread input may reset it and lose the reply.
+        while input.read(&mut [0; 8192])? > 0 {}
+        Ok(())
+    }
+
+    fn run(&self, input: &mut dyn Read, mut output: &mut dyn Write) -> Result<()> {
+        let mut confirm = || frame::write_message(&mut output, &Reply::Done).or_cannot("answer the host");
+        match self {
+            Self::Receive { destination, name, owner } => {
+                let Account { uid, gid, .. } = Account::look_up(owner.as_deref().unwrap_or_default())?;
+                confirm()?;
+                let name = name.as_ref().map(|name| name.as_slice());
+                let destination = Destination { path: path(destination), name, trust: Trust::Full { uid, gid } };
+                tree::receive(input, &destination).map_err(explain)?;
+                confirm()
+            }
+            Self::Send { source } => {
+                let source = Source::open(path(source)).map_err(explain)?;
+                confirm()?;
+                // The tree itself tells the host of a failure.
+                let _ = source.send(output);
+                Ok(())
+            }
+        }
+    }
+}
+
+fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+fn explain(error: tree::Error) -> Error {
+    let is_missing = matches!(&error, tree::Error::File { cause, .. } if cause.kind() == io::ErrorKind::NotFound);
+    Error::new(if is_missing { Failure::NotFound } else { Failure::Other }, error.to_string())
+}
+
+/// One of the [`MAX_TRANSFERS`].
+struct Slot;
+
+impl Slot {
+    fn take() -> Result<Self> {
+        let (running, slot) = (RUNNING.fetch_add(1, Ordering::Relaxed), Self);
+        if running >= MAX_TRANSFERS {
+            return Err(Error::other(format!("{MAX_TRANSFERS} copies are running already")));
+        }
+        Ok(slot)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        RUNNING.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+struct Socket<'a>(&'a OwnedFd);
+
+impl Read for Socket<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::read(self.0, buffer)?)
+    }
+}
+
+impl Write for Socket<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(self.0, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
