@@ -1,0 +1,253 @@
+//! What a supervisor and its monitor say to each other. Both are the same binary, so this is never stored.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use cinderbox_snapshot::{Caps, Contents, Layer, Manifest, Shape, Space, Table, WorkingSet};
+use minicbor::bytes::ByteVec;
+use minicbor::{Decode, Encode};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+
+use crate::{Error, jail};
+
+/// From the supervisor. The descriptors that travel with each command are named in order.
+#[derive(Debug, Encode, Decode)]
+pub enum Command {
+    /// The first command. With `/dev/kvm`, the image, an empty scratch file, and the files of its [`Origin`].
+    #[n(0)]
+    Launch(#[n(0)] Launch),
+    /// Joins a stream socket to a vsock port of the guest. If nothing listens there, the socket is closed.
+    #[n(1)]
+    Connect {
+        #[n(0)]
+        port: u32,
+    },
+    /// Pauses the guest, writes its changes to a stream socket and sends [`Event::Saved`].
+    /// The guest stays paused until `Rebase` or `Resume`.
+    #[n(2)]
+    Save,
+    /// Puts the guest onto the layers that now hold its changes, and resumes it.
+    /// With a new, empty scratch file and the layers.
+    #[n(3)]
+    Rebase(#[n(0)] Base),
+    /// Resumes the guest after a save that failed.
+    #[n(4)]
+    Resume,
+    /// Asks for [`Event::Touched`].
+    #[n(5)]
+    Touched,
+    /// In place of a launch: enters the jail, sends [`Event::Running`] and exits.
+    #[n(6)]
+    Probe,
+    /// Tries again the write for which the host's disk had no room.
+    #[n(7)]
+    Retry,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Launch {
+    #[n(0)]
+    pub shape: Shape,
+    #[n(1)]
+    pub origin: Origin,
+    #[n(2)]
+    pub jail: jail::Terms,
+    /// Asks for [`Event::Measured`].
+    #[n(3)]
+    pub measure: bool,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Origin {
+    /// With the kernel.
+    #[n(0)]
+    Boot {
+        #[n(0)]
+        command_line: String,
+    },
+    /// With the layers.
+    #[n(1)]
+    Restore {
+        #[n(0)]
+        base: Base,
+        #[n(1)]
+        machine: ByteVec,
+        /// The pages to map ahead. With none, the monitor maps page by page, to record them.
+        #[n(2)]
+        working_set: Option<WorkingSet>,
+    },
+}
+
+/// [`Contents`] without its files.
+#[derive(Debug, Encode, Decode)]
+pub struct Base {
+    #[n(0)]
+    layers: Vec<Layer>,
+    #[n(1)]
+    memory: Table,
+    #[n(2)]
+    disk: Table,
+}
+
+impl Base {
+    pub fn of(contents: &Contents) -> Self {
+        let [memory, disk] = [Space::Memory, Space::Disk].map(|space| contents.table(space).clone());
+        Self { layers: contents.layers(), memory, disk }
+    }
+
+    pub(crate) fn with_files(
+        self,
+        shape: Shape,
+        files: impl Iterator<Item = OwnedFd>,
+    ) -> cinderbox_snapshot::Result<Contents> {
+        Contents::new(shape, self.layers.into_iter().zip(files.map(Into::into)).collect(), self.memory, self.disk)
+    }
+}
+
+/// From the monitor, which a guest may have taken over.
+#[derive(Debug, Encode, Decode)]
+pub enum Event {
+    /// The vCPUs are about to run.
+    #[n(0)]
+    Running(#[n(0)] jail::Layers),
+    /// The guest's first attempt to connect to the host. All are refused.
+    #[n(1)]
+    Knocked {
+        #[n(0)]
+        port: u32,
+    },
+    #[n(2)]
+    Console(#[n(0)] ByteVec),
+    #[n(3)]
+    Log(#[n(0)] String),
+    /// The host failed a read or write of one of the guest's disks. A write that found no room waits for
+    /// [`Command::Retry`].
+    #[n(4)]
+    DiskFailed {
+        #[n(0)]
+        errno: i32,
+    },
+    /// An encoded `Machine`.
+    #[n(5)]
+    Saved(#[n(0)] ByteVec),
+    /// The pages that the guest has touched since the restore.
+    #[n(6)]
+    Touched(#[n(0)] WorkingSet),
+    /// The guest reset the machine, as it does to reboot and after a panic. The monitor exits.
+    #[n(7)]
+    Reset,
+    /// The monitor exits.
+    #[n(8)]
+    Failed(#[n(0)] Error),
+    /// Just before `Running`, if the launch asked for it. With KVM's statistics for each vCPU.
+    #[n(9)]
+    Measured(#[n(0)] Vec<Step>),
+}
+
+/// A part of the monitor's start, which began where the one before it ended.
+#[derive(Debug, Encode, Decode)]
+pub struct Step {
+    #[n(0)]
+    pub name: String,
+    /// In [`ticks`](crate::ticks).
+    #[n(1)]
+    pub ended: u64,
+}
+
+const MAX_FILES: usize = Caps::FORMAT.layers + 4;
+
+/// Sends one message, with `files`. Callers that share a socket take turns.
+pub fn send(socket: &UnixStream, message: &impl Encode<()>, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut bytes = vec![0; 4];
+    minicbor::encode(message, &mut bytes).expect("a Vec accepts every write");
+    let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
+    bytes[..4].copy_from_slice(&len.to_le_bytes());
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return Err(io::Error::other("too many files for one message"));
+    }
+    let mut sent = 0;
+    while sent < bytes.len() {
+        let rest = [IoSlice::new(&bytes[sent..])];
+        sent += retry_on_intr(|| rustix::net::sendmsg(socket, &rest, &mut control, SendFlags::NOSIGNAL))?;
+        control.clear();
+    }
+    Ok(())
+}
+
+/// Receives one message and its files, or nothing if the other side has closed the socket.
+pub fn receive<T: for<'a> Decode<'a, ()>>(socket: &UnixStream) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    receive_with(socket, RecvAncillaryBuffer::new(&mut space))
+}
+
+/// Closes the files at once unless it `takes_files`. A monitor could send its own end of the socket, which would
+/// then stay open after its death.
+pub fn receive_event(socket: &UnixStream, takes_files: bool) -> io::Result<Option<(Event, Vec<OwnedFd>)>> {
+    if takes_files { receive(socket) } else { receive_with(socket, RecvAncillaryBuffer::default()) }
+}
+
+fn receive_with<T: for<'a> Decode<'a, ()>>(
+    socket: &UnixStream,
+    mut control: RecvAncillaryBuffer<'_>,
+) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let invalid = |reason: String| io::Error::new(io::ErrorKind::InvalidData, reason);
+    let mut len = [0; 4];
+    if !fill(socket, &mut len, &mut control)? {
+        return Ok(None);
+    }
+    let mut files = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            files.extend(rights);
+        }
+    }
+    let len = u32::from_le_bytes(len) as usize;
+    if len > Manifest::MAX_LEN {
+        return Err(invalid(format!("a message of {len} bytes is over the limit")));
+    }
+    let mut bytes = vec![0; len];
+    if !fill(socket, &mut bytes, &mut RecvAncillaryBuffer::default())? {
+        return Ok(None);
+    }
+    Ok(Some((minicbor::decode(&bytes).map_err(|error| invalid(error.to_string()))?, files)))
+}
+
+/// Reads no further than `bytes`, since the socket may go on as a stream. False if it closed first.
+fn fill(socket: &UnixStream, bytes: &mut [u8], control: &mut RecvAncillaryBuffer<'_>) -> io::Result<bool> {
+    let mut filled = 0;
+    while filled < bytes.len() {
+        let rest = &mut [IoSliceMut::new(&mut bytes[filled..])];
+        match retry_on_intr(|| rustix::net::recvmsg(socket, rest, control, RecvFlags::CMSG_CLOEXEC))?.bytes {
+            0 => return Ok(false),
+            len => filled += len,
+        }
+    }
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_monitor_that_sent_its_own_socket_is_still_seen_to_end() {
+        let (supervisor, monitor) = UnixStream::pair().unwrap();
+        let (mut space, own) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [monitor.as_fd()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&own)));
+        rustix::net::sendmsg(&monitor, &[IoSlice::new(&[9, 0, 0, 0])], &mut control, SendFlags::empty()).unwrap();
+        drop(monitor);
+        supervisor.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+        assert!(receive_event(&supervisor, false).unwrap().is_none());
+    }
+}

@@ -1,0 +1,87 @@
+//! The CPU that a guest sees: chosen at boot, and replayed or refused at every restore.
+
+use cinderbox_snapshot::machine::{CpuModel, CpuidLeaf, Msr};
+use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xcrs};
+use kvm_ioctls::{Cap, Kvm, VcpuFd};
+
+use super::{cpuid, state};
+use crate::error::{Cause, Context, Result};
+
+/// Says which of the CPU's flaws the guest need not work around.
+const ARCH_CAPABILITIES: u32 = 0x10a;
+/// KVM runs a guest unscaled on a host whose rate is this close.
+const TSC_TOLERANCE_PPM: u64 = 250;
+
+/// The best model that this host offers.
+pub fn of_host(kvm: &Kvm, vcpu: &VcpuFd, cpus: u8) -> Result<CpuModel> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).host("ask KVM for its CPU features")?;
+    let leaf = |entry: &kvm_cpuid_entry2| CpuidLeaf {
+        function: entry.function,
+        index: (entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX != 0).then_some(entry.index),
+        registers: [entry.eax, entry.ebx, entry.ecx, entry.edx],
+    };
+    let cpuid = cpuid::offer(&supported.as_slice().iter().map(leaf).collect::<Vec<_>>(), cpus);
+
+    let mut feature_msrs = Vec::new();
+    if cpuid::has(&cpuid, "arch_capabilities") {
+        let mut msrs = state::msr_list(&[Msr { index: ARCH_CAPABILITIES, value: 0 }])?;
+        let count = kvm.get_msrs(&mut msrs).host("ask KVM for its feature MSRs")?;
+        feature_msrs.extend(msrs.as_slice()[..count].iter().map(|msr| Msr { index: msr.index, value: msr.data }));
+    }
+    Ok(CpuModel { cpuid, feature_msrs, tsc_khz: vcpu.get_tsc_khz().host("ask KVM for the TSC's rate")? })
+}
+
+/// Refuses a `saved` model that `host` cannot replay. The result holds nothing that a boot would not offer, so a
+/// forged snapshot cannot switch on more of KVM.
+pub fn admit(kvm: &Kvm, saved: &CpuModel, host: &CpuModel, cpus: u8) -> Result<CpuModel> {
+    let mut missing = cpuid::missing(&saved.cpuid, &host.cpuid);
+    for msr in &saved.feature_msrs {
+        if !host.feature_msrs.iter().any(|here| here.index == msr.index && msr.value & !here.value == 0) {
+            missing.push(format!("the value {:#x} in MSR {:#x}", msr.value, msr.index));
+        }
+    }
+    if needs_scaling(saved, host) && !kvm.check_extension(Cap::TscControl) {
+        missing.push(format!("a TSC of {} kHz (it has {} kHz, and cannot scale it)", saved.tsc_khz, host.tsc_khz));
+    }
+    if !missing.is_empty() {
+        return Err(Cause::Cpu.error(format!("it needs what this host's CPU lacks: {}", missing.join(", "))));
+    }
+    Ok(CpuModel { cpuid: cpuid::offer(&saved.cpuid, cpus), ..saved.clone() })
+}
+
+/// Makes the vCPU with APIC `id` one of `model`.
+pub fn apply(vcpu: &VcpuFd, id: u8, model: &CpuModel, host: &CpuModel) -> Result<()> {
+    let entry = |leaf: &CpuidLeaf| {
+        let CpuidLeaf { function, index, registers: [eax, ebx, ecx, edx] } = cpuid::for_vcpu(*leaf, id);
+        let flags = if index.is_some() { KVM_CPUID_FLAG_SIGNIFCANT_INDEX } else { 0 };
+        kvm_cpuid_entry2 { function, index: index.unwrap_or(0), flags, eax, ebx, ecx, edx, ..Default::default() }
+    };
+    let entries: Vec<_> = model.cpuid.iter().map(entry).collect();
+    let table = CpuId::from_entries(&entries).blame(Cause::State, "set the vCPU's features")?;
+    vcpu.set_cpuid2(&table).blame(Cause::Cpu, "set the vCPU's features")?;
+    if needs_scaling(model, host) {
+        vcpu.set_tsc_khz(model.tsc_khz).blame(Cause::Cpu, "scale the TSC")?;
+    }
+    state::set_msrs(vcpu, &model.feature_msrs, Cause::Cpu)
+}
+
+/// Does for a new vCPU what a PC's firmware would.
+pub fn power_on(vcpu: &VcpuFd, model: &CpuModel) -> Result<()> {
+    // Without this bit Linux on Intel ignores ERMS, and copies memory slowly.
+    const FAST_STRINGS: Msr = Msr { index: state::MISC_ENABLE, value: 1 };
+    // Before Linux 6.7, KVM takes a TSC within a second of a new vCPU's for "keep in step", and drops the value.
+    // A template is saved that early, so its clock would go back at every restore. This is minutes ahead.
+    const HEAD_START: Msr = Msr { index: state::TSC, value: 1 << 40 };
+    state::set_msrs(vcpu, &[HEAD_START, FAST_STRINGS], Cause::Host)?;
+    if cpuid::has(&model.cpuid, "xsave") {
+        // Hardware would not need this. QEMU's emulator hides the guest's own XSETBV from KVM, and AVX is lost.
+        let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+        xcrs.xcrs[0].value = cpuid::xsave_components(&model.cpuid);
+        vcpu.set_xcrs(&xcrs).host("enable the vector registers")?;
+    }
+    Ok(())
+}
+
+fn needs_scaling(model: &CpuModel, host: &CpuModel) -> bool {
+    u64::from(model.tsc_khz.abs_diff(host.tsc_khz)) * 1_000_000 > u64::from(host.tsc_khz) * TSC_TOLERANCE_PPM
+}

@@ -1,0 +1,210 @@
+//! The whole machine: putting it together from a kernel or a snapshot, and saving it.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+use cinderbox_snapshot::machine::{self as saved, CpuModel, DEVICE_LAYOUT};
+use cinderbox_snapshot::{Contents, Runs, Shape, Space, WorkingSet, changes};
+use kvm_ioctls::{Kvm, VcpuFd};
+
+use crate::bus::Bus;
+use crate::control::{Base, Launch, Origin};
+use crate::cpu::{self, Paused, Vcpus};
+use crate::error::{Cause, Context, Result};
+use crate::layout::{self, Slot};
+use crate::memory::Memory;
+use crate::pagemap::{Backing, Pagemap};
+use crate::prefault::Prefault;
+use crate::serial::Serial;
+use crate::virtio::{Block, Image, QUEUE_NOTIFY, Scratch, Transport, Vsock};
+use crate::vm::Vm;
+use crate::{boot, lock, measure};
+
+pub struct Machine {
+    shape: Shape,
+    model: CpuModel,
+    vm: Vm,
+    memory: Memory,
+    /// What memory is mapped from, and what lies under the scratch disk.
+    base: Contents,
+    pagemap: Pagemap,
+    pub bus: &'static Bus,
+    image: Block<Image>,
+    scratch: Block<Scratch>,
+    pub vsock: Vsock,
+}
+
+impl Machine {
+    /// Builds the machine that `launch` describes. Its vCPUs run once `Paused` is dropped.
+    pub fn new(
+        Launch { shape, origin, .. }: Launch,
+        kvm: &Kvm,
+        mut files: impl Iterator<Item = OwnedFd>,
+        pagemap: Pagemap,
+        initramfs: &[u8],
+    ) -> Result<(Self, Vcpus, ManuallyDrop<Paused<'static>>)> {
+        shape.check().blame(Cause::State, "build the machine")?;
+        let (image, private) = (next_file(&mut files)?, next_file(&mut files)?);
+        let mut memory = Memory::new(shape.memory)?;
+        memory.prefer_huge_pages();
+
+        // Memory is filled before KVM knows of it, so that no change of a mapping has to notify KVM.
+        let (mut entry, mut base, mut saved, mut ahead) = (0, Contents::default(), None, Prefault::default());
+        match origin {
+            Origin::Boot { command_line } => {
+                entry = boot::load(memory.guest(), shape, next_file(&mut files)?, initramfs, &command_line)?;
+                measure::step("load the kernel");
+            }
+            Origin::Restore { base: tables, machine, working_set } => {
+                saved = Some(saved::Machine::from_bytes(&machine).map_err(|error| Cause::State.error(error))?);
+                base = tables.with_files(shape, files).map_err(|error| Cause::State.error(error))?;
+                memory.remap(&Contents::default(), &base)?;
+                measure::step("map memory");
+                match working_set {
+                    Some(set) => ahead = Prefault::populate(&mut memory, &pagemap, &set)?,
+                    None => memory.stop_fault_around(&base)?,
+                }
+                measure::step("populate memory");
+            }
+        }
+
+        let vm = Vm::new(kvm, &memory)?;
+        measure::step("create the VM");
+        let image = Block::new(Image::new(image).host("open the image")?);
+        let scratch = Block::new(Scratch::new(shape.disk, base.clone(), private));
+        let vsock = Vsock::new(&saved.as_ref().map(|saved| saved.vsock.clone()).unwrap_or_default());
+        let vsock = vsock.host("create the vsock device")?;
+        let transport = |slot: Slot, identity| -> Result<Transport> {
+            Ok(Transport::new(identity, vm.interrupt(slot.irq())?, vm.doorbell(slot.address() + QUEUE_NOTIFY)?))
+        };
+        let transports = [
+            transport(Slot::Image, image.identity())?,
+            transport(Slot::Scratch, scratch.identity())?,
+            transport(Slot::Vsock, vsock.identity())?,
+        ];
+        measure::step("devices");
+
+        let vcpus = (0..shape.cpus).map(|id| vm.0.create_vcpu(id.into()).host("create a vCPU"));
+        let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
+        measure::open_counters(&vcpus);
+        measure::step("create the vCPUs");
+        let host = cpu::model::of_host(kvm, &vcpus[0], shape.cpus)?;
+        let model = match &saved {
+            Some(saved) => cpu::model::admit(kvm, &saved.cpu, &host, shape.cpus)?,
+            None => host.clone(),
+        };
+        (0..).zip(&vcpus).try_for_each(|(id, vcpu)| cpu::model::apply(vcpu, id, &model, &host))?;
+        measure::step("CPU model");
+
+        let serial_interrupt = vm.interrupt(layout::SERIAL_IRQ)?;
+        let serial = if let Some(saved) = &saved {
+            restore(&vm, &vcpus, &transports, saved)?;
+            Serial::restore(serial_interrupt, saved.serial)?
+        } else {
+            vcpus.iter().try_for_each(|vcpu| cpu::model::power_on(vcpu, &model))?;
+            boot::enter_at(&vcpus[0], entry)?;
+            Serial::new(serial_interrupt)
+        };
+        measure::step("machine state");
+        ahead.map_into_guest(&vm, &vcpus[0]);
+        measure::step("pre-fault");
+
+        let bus = Box::leak(Box::new(Bus { serial: Mutex::new(serial), transports }));
+        let (vcpus, paused) = Vcpus::spawn(vcpus, bus)?;
+        Ok((Self { shape, model, vm, memory, base, pagemap, bus, image, scratch, vsock }, vcpus, paused))
+    }
+
+    /// Gives a device its turn.
+    pub fn serve(&mut self, slot: Slot) -> Result<()> {
+        let result = self.bus.transport(slot).serve(self.memory.guest(), |queues| match slot {
+            Slot::Image => self.image.serve(queues),
+            Slot::Scratch => self.scratch.serve(queues),
+            Slot::Vsock => self.vsock.serve(queues),
+        });
+        result.map_err(|violation| Cause::Guest.error(format!("device error on {slot:?}: {violation}")))
+    }
+
+    /// Lets the scratch disk go on after it found the host's disk full, from its next turn.
+    pub fn retry(&mut self) {
+        self.scratch.stalled = false;
+        let _ = self.bus.transport(Slot::Scratch).doorbell().write(1);
+    }
+
+    /// The state of everything but memory and disk. Devices finish each request within a turn, so none is in flight.
+    pub fn save_state(&self, paused: &Paused<'_>) -> Result<saved::Machine> {
+        Ok(saved::Machine {
+            device_layout: DEVICE_LAYOUT,
+            cpu: self.model.clone(),
+            // Before the local APICs: an interrupt that lands in between is then saved twice rather than never.
+            irqchips: self.vm.save_irqchips()?,
+            vcpus: paused.vcpus.iter().map(|vcpu| cpu::state::save(vcpu, &self.model)).collect::<Result<_>>()?,
+            clock_ns: self.vm.clock_ns()?,
+            serial: lock(&self.bus.serial).save(),
+            transports: self.bus.transports.each_ref().map(Transport::save),
+            vsock: self.vsock.save(),
+        })
+    }
+
+    /// The pages of memory that may differ from the base.
+    pub fn changed_pages(&self) -> Result<Vec<Range<u64>>> {
+        self.pagemap.find(self.memory.addresses(), Backing::Private).host("find the changed pages")
+    }
+
+    pub fn send_changes(&self, pages: &[Range<u64>], to: File, paused: &Paused<'_>) -> std::io::Result<()> {
+        let mut to = BufWriter::with_capacity(64 << 10, to);
+        for run in pages {
+            changes::send(&mut to, Space::Memory, run.start, self.memory.bytes(run.clone(), paused))?;
+        }
+        self.scratch.disk.send_changes(&mut to)?;
+        changes::finish(&mut to)?;
+        to.flush()
+    }
+
+    /// Puts memory and disk onto `base`, which holds what they hold now. The next save then starts from nothing,
+    /// and this guest shares its pages with its clones.
+    pub fn rebase(&mut self, base: Base, files: Vec<OwnedFd>, changed: &[Range<u64>], _: &Paused<'_>) -> Result<()> {
+        let mut files = files.into_iter();
+        let private = next_file(&mut files)?;
+        let base = base.with_files(self.shape, files).host("use the saved layers")?;
+        self.memory.remap(&self.base, &base)?;
+        // A page that was written to and yet equals the base is in no new layer, so it is still private.
+        let earlier = self.base.layers();
+        for piece in changed.iter().flat_map(|run| base.table(Space::Memory).pieces(run.clone())) {
+            if piece.source.is_none_or(|(id, _)| earlier.iter().any(|layer| layer.id == id)) {
+                self.memory.discard(piece.pages)?;
+            }
+        }
+        self.scratch.disk = Scratch::new(self.shape.disk, base.clone(), private);
+        self.base = base;
+        Ok(())
+    }
+
+    pub fn touched(&self) -> Result<WorkingSet> {
+        let runs = |backing: Backing| -> Result<Runs> {
+            let found = self.pagemap.find(self.memory.addresses(), backing).host("find the touched pages")?;
+            Ok(found.into_iter().collect())
+        };
+        Ok(WorkingSet { program: String::new(), read: runs(Backing::File)?, written: runs(Backing::Private)? })
+    }
+}
+
+fn next_file(files: &mut impl Iterator<Item = OwnedFd>) -> Result<File> {
+    files.next().map(File::from).ok_or_else(|| Cause::Host.error("a file did not arrive: too many files may be open"))
+}
+
+fn restore(vm: &Vm, vcpus: &[VcpuFd], transports: &[Transport; 3], saved: &saved::Machine) -> Result<()> {
+    if saved.vcpus.len() != vcpus.len() {
+        return Err(Cause::State.error("it holds the wrong number of vCPUs"));
+    }
+    // They were read one after another, and none may go back.
+    let tsc = saved.vcpus.iter().map(|vcpu| vcpu.tsc).max().unwrap_or(0);
+    vcpus.iter().zip(&saved.vcpus).try_for_each(|(vcpu, state)| cpu::state::restore(vcpu, state, tsc))?;
+    vm.set_clock_ns(saved.clock_ns)?;
+    // After the local APICs, to which it hands what was pending.
+    vm.restore_irqchips(&saved.irqchips)?;
+    transports.iter().zip(&saved.transports).try_for_each(|(transport, state)| transport.restore(state))
+}

@@ -1,0 +1,163 @@
+//! The monitor's main thread: it takes the launch, and then serves devices and commands from one event loop.
+
+use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use kvm_ioctls::Kvm;
+
+use crate::control::{self, Command, Event};
+use crate::cpu::Vcpus;
+use crate::error::{Cause, Context, Result};
+use crate::layout::Slot;
+use crate::machine::Machine;
+use crate::pagemap::Pagemap;
+use crate::seccomp::{self, Stage};
+use crate::{jail, measure, report};
+
+/// What woke the loop. The doorbells are numbered by their [`Slot`].
+const CONTROL: u32 = 3;
+const VSOCK_SOCKETS: u32 = 4;
+
+/// Runs as the whole of a process whose standard input is the control socket, until that socket closes.
+/// A guest that boots gets `initramfs`.
+pub fn main(initramfs: &[u8]) -> ! {
+    // SAFETY: nothing else in this process uses its standard input.
+    let socket: &'static UnixStream = Box::leak(Box::new(unsafe { UnixStream::from_raw_fd(0) }));
+    report::direct_to(socket);
+    let Err(error) = run(socket, initramfs);
+    report::exit(&Event::Failed(error))
+}
+
+fn run(socket: &'static UnixStream, initramfs: &[u8]) -> Result<std::convert::Infallible> {
+    let entered = measure::ticks();
+    let pagemap = Pagemap::open().host("open /proc/self/pagemap")?;
+    // A second arena would cost each thread a mapping, and system calls that the filters do not allow.
+    // SAFETY: this only tunes the allocator, and no other thread exists yet.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    let (command, files) = next_command(socket);
+    let (terms, memory, disk) = match &command {
+        Command::Launch(launch) => (launch.jail, launch.shape.memory, launch.shape.disk),
+        _ => Default::default(),
+    };
+    if matches!(&command, Command::Launch(launch) if launch.measure) {
+        measure::begin(entered);
+    }
+    measure::step("receive the launch");
+    let layers = jail::enter(terms, memory, disk)?;
+    measure::step("jail: user, namespaces, Landlock");
+    seccomp::confine(Stage::Setup)?;
+    measure::step("jail: set-up filter");
+    let Command::Launch(launch) = command else { report::exit(&Event::Running(layers)) };
+
+    let mut files = files.into_iter();
+    let kvm = files.next().ok_or_else(|| Cause::Host.error("/dev/kvm did not arrive"))?;
+    // SAFETY: the descriptor is owned, and handed over.
+    let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
+    let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap, initramfs)?;
+    drop(kvm);
+
+    let mut events = EventManager::new_with_capacity(8).host("create the event loop")?;
+    events.add_subscriber(Monitor { socket, machine, vcpus });
+    measure::step("event loop");
+    seccomp::confine(Stage::Main)?;
+    measure::step("jail: main filter");
+    measure::finish();
+    report::send(&Event::Running(layers));
+    // Commands that wait already get their turn first, so that the guest wakes to find its work.
+    events.run_with_timeout(0).host("wait for events")?;
+    drop(ManuallyDrop::into_inner(paused));
+    loop {
+        events.run().host("wait for events")?;
+    }
+}
+
+fn next_command(socket: &UnixStream) -> (Command, Vec<OwnedFd>) {
+    match control::receive(socket) {
+        Ok(Some(command)) => command,
+        _ => report::exit_silently(),
+    }
+}
+
+struct Monitor {
+    socket: &'static UnixStream,
+    machine: Machine,
+    vcpus: Vcpus,
+}
+
+impl MutEventSubscriber for Monitor {
+    fn init(&mut self, ops: &mut EventOps) {
+        // Each write to an eventfd is an edge, so the doorbells never need to be read.
+        let doorbell = |slot: Slot| {
+            let events = EventSet::IN | EventSet::EDGE_TRIGGERED;
+            Events::with_data(self.machine.bus.transport(slot).doorbell(), slot as u32, events)
+        };
+        let others = [
+            Events::with_data(self.socket, CONTROL, EventSet::IN),
+            Events::with_data_raw(self.machine.vsock.sockets().as_raw_fd(), VSOCK_SOCKETS, EventSet::IN),
+        ];
+        for source in Slot::ALL.map(doorbell).into_iter().chain(others) {
+            if let Err(error) = ops.add(source).host("watch for events") {
+                report::exit(&Event::Failed(error));
+            }
+        }
+    }
+
+    fn process(&mut self, events: Events, _: &mut EventOps) {
+        let result = match events.data() {
+            CONTROL => self.obey(next_command(self.socket)),
+            VSOCK_SOCKETS => {
+                self.machine.vsock.poll_sockets();
+                self.machine.serve(Slot::Vsock)
+            }
+            slot => self.machine.serve(Slot::ALL[slot as usize]),
+        };
+        if let Err(error) = result {
+            self.machine.bus.end(&Event::Failed(error));
+        }
+    }
+}
+
+impl Monitor {
+    fn obey(&mut self, (command, mut files): (Command, Vec<OwnedFd>)) -> Result<()> {
+        match (command, files.pop()) {
+            (Command::Connect { port }, socket) => connect(&mut self.machine, port, socket),
+            (Command::Save, Some(stream)) => self.save(stream.into())?,
+            (Command::Retry, _) => self.machine.retry(),
+            (Command::Touched, _) => report::send(&Event::Touched(self.machine.touched()?)),
+            (command, _) => return Err(Cause::Host.error(format!("the command {command:?} came out of turn"))),
+        }
+        self.machine.serve(Slot::Vsock)
+    }
+
+    /// The guest is paused from the first line to the last, and the devices get no turn.
+    fn save(&mut self, stream: File) -> Result<()> {
+        let paused = self.vcpus.pause();
+        // The state comes first: KVM may write to guest memory while it hands that over.
+        let state = self.machine.save_state(&paused)?;
+        let changed = self.machine.changed_pages()?;
+        // The supervisor closes the stream if it cannot store it, and then says to resume.
+        if let Err(error) = self.machine.send_changes(&changed, stream, &paused) {
+            log::warn!("a save was cut short: {error}");
+        }
+        report::send(&Event::Saved(state.to_bytes()));
+        loop {
+            match next_command(self.socket) {
+                (Command::Rebase(base), files) => return self.machine.rebase(base, files, &changed, &paused),
+                (Command::Connect { port }, mut files) => connect(&mut self.machine, port, files.pop()),
+                (Command::Retry, _) => self.machine.retry(),
+                _ => return Ok(()),
+            }
+        }
+    }
+}
+
+/// A failure closes the socket, which is how its other end learns of it.
+fn connect(machine: &mut Machine, port: u32, socket: Option<OwnedFd>) {
+    let socket = socket.ok_or_else(|| std::io::Error::other("too many files are open"));
+    if let Err(error) = socket.and_then(|socket| machine.vsock.connect(port, socket)) {
+        log::warn!("cannot connect to the guest: {error}");
+    }
+}

@@ -1,0 +1,16 @@
+//! Virtio 1.2 devices on MMIO. Nothing here needs KVM, so tests and fuzzers play the driver.
+//!
+//! vCPU threads use a [`Transport`]'s registers. The devices themselves run on the event loop, one turn at a time.
+
+mod block;
+mod buffers;
+mod disk;
+mod queues;
+mod transport;
+mod vsock;
+
+pub use block::Block;
+pub use disk::{Disk, Image, Scratch};
+pub use queues::{Queues, Violation};
+pub use transport::{Identity, QUEUE_NOTIFY, Transport};
+pub use vsock::Vsock;
