@@ -1,0 +1,70 @@
+//! What the users of a sandbox tell its supervisor, for its audit log. Without a log they tell it nothing.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use cinderbox_vmm::control;
+
+use super::remote::{PATIENCE, Remote};
+use super::wire::{Answer, Note, Request};
+use crate::audit::{Audit, Event, Invocation, Log, Outcome, Text};
+use crate::{Process, Report, Result, Sandbox};
+
+/// Calls `start` with the log of a new sandbox, if it is to have one. A start that fails leaves no supervisor, so
+/// that is logged here.
+pub fn starting<T>(path: Option<&Path>, name: &str, start: impl FnOnce(Option<&Log>) -> Result<T>) -> Result<T> {
+    let Some(path) = path else { return start(None) };
+    let audit = Audit::new(Log::open(path, None, Some(name))?);
+    start(Some(audit.log())).inspect_err(|error| audit.fail(error))
+}
+
+/// Logs a command, calls `start`, and arranges for its ending to be logged.
+pub fn exec(remote: &Remote, invocation: Invocation, start: impl FnOnce() -> Result<Process>) -> Result<Process> {
+    let socket = remote.send(&Request::Command(invocation), &[])?;
+    remote.receive(&socket, Some(PATIENCE))?;
+    let tell = move |report: &Report| {
+        // A supervisor that has gone has logged the ending with its own.
+        if control::send(&socket, &Outcome::from(report), &[]).is_ok() {
+            let _ = control::receive::<Answer>(&socket);
+        }
+    };
+    match start() {
+        Ok(process) => Ok(process.on_ending(tell)),
+        Err(error) => {
+            tell(&Report::from(&error));
+            Err(error)
+        }
+    }
+}
+
+/// The supervisor's side of [`exec`]. It returns when the command has ended, or its `client` has.
+pub fn follow(audit: &Audit, invocation: Invocation, client: &UnixStream, is_alive: impl Fn() -> bool) -> Result<()> {
+    let command = audit.command(invocation)?;
+    let outcome = control::send(client, &Answer::Done, &[]).and_then(|()| control::receive(client));
+    // Otherwise the sandbox's end speaks for its commands.
+    if is_alive() {
+        audit.command_ended(command, outcome.ok().flatten().map(|(outcome, _)| outcome));
+    }
+    Ok(())
+}
+
+impl Sandbox {
+    /// Logs the `notes` on what was done, or else its failure.
+    pub(super) fn log<T>(&self, result: Result<T>, notes: impl FnOnce(&T) -> Vec<Note>) -> Result<T> {
+        if self.record.terms.audit.is_some() {
+            let notes = result.as_ref().map_or_else(|error| vec![Note::Failed(Text::new(error.to_string()))], notes);
+            let _ = self.remote.ask(&Request::Notes(notes), &[], Some(PATIENCE));
+        }
+        result
+    }
+}
+
+impl From<Note> for Event {
+    fn from(note: Note) -> Self {
+        match note {
+            Note::Saved(snapshot) => Self::Save { snapshot },
+            Note::Forked(child) => Self::Fork { child },
+            Note::Failed(message) => Self::Failure { message },
+        }
+    }
+}

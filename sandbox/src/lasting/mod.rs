@@ -1,0 +1,15 @@
+//! Sandboxes that outlive the process that made them. There is no daemon: each has a supervisor of its own, and a
+//! folder in the store through which anyone finds it.
+
+mod audited;
+mod create;
+mod folder;
+mod info;
+mod remote;
+mod sandbox;
+pub(crate) mod supervisor;
+mod wire;
+
+pub use create::Settings;
+pub use info::{Logs, SandboxInfo, SandboxState};
+pub use sandbox::Sandbox;

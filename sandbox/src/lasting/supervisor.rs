@@ -1,0 +1,291 @@
+//! The detached process that owns one lasting sandbox: it serves the sandbox's socket and enforces its lifetime.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use cinderbox_protocol::{self as protocol, AGENT_PORT};
+use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot};
+use cinderbox_vmm::control::{self, Command};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::audited;
+use super::folder::Folder;
+use super::wire::{Answer, Plan, Request, Status};
+use crate::agent::Connection;
+use crate::audit::{Audit, Lineage, Log, Reason};
+use crate::command::path;
+use crate::error::Context;
+use crate::link::Link;
+use crate::options::Watch;
+use crate::store::link;
+use crate::vm::{Boot, Source, Vm};
+use crate::{Error, ErrorKind, Report, Result, Store, lock, staging, start};
+
+/// How long the guest's processes get to stop for a save. The save is consistent even if they do not.
+const FREEZE_DEADLINE_MS: u32 = 1000;
+/// A guest that floods its console makes the status file change no more often than this.
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+
+struct Supervisor {
+    store: Store,
+    folder: Folder,
+    vm: Vm,
+    expiry: Option<Instant>,
+    /// Saves take turns, and the end waits for its turn too.
+    saving: Mutex<()>,
+    last_pause: Mutex<Option<Duration>>,
+    audit: Option<Audit>,
+    /// Whether the audit log had all of the guest's reports when the sandbox was removed.
+    caught_up: AtomicBool,
+    _lock: File,
+}
+
+/// Runs as the whole of a process whose standard input is a socket to its creator.
+pub fn main() -> ! {
+    // SAFETY: this process has one thread. Its creator reaps the parent, and the child belongs to nobody.
+    if unsafe { libc::fork() } != 0 {
+        std::process::exit(0);
+    }
+    let _ = (rustix::process::setsid(), rustix::process::chdir("/"));
+    // SAFETY: nothing else in this process uses its standard input.
+    let creator = std::mem::ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(0) });
+    if let Ok(Some((plan, files))) = control::receive(&creator) {
+        match Supervisor::start(&plan, files) {
+            Ok((supervisor, listener)) => match control::send(&creator, &Answer::Done, &[]) {
+                Ok(()) => Arc::new(supervisor).serve(listener),
+                // Nobody has learnt of this sandbox.
+                Err(_) => {
+                    supervisor.audit.as_ref().inspect(|audit| audit.end(Reason::Abandoned, None, false));
+                    drop(staging::discard(&supervisor.store, &supervisor.folder.0));
+                }
+            },
+            Err(error) => drop(control::send(&creator, &Answer::Failed(error), &[])),
+        }
+    }
+    std::process::exit(0)
+}
+
+impl Supervisor {
+    fn start(plan: &Plan, files: Vec<OwnedFd>) -> Result<(Self, UnixListener)> {
+        let mut files = files.into_iter().map(File::from);
+        let mut next_file = || files.next().ok_or(std::io::Error::from_raw_os_error(libc::EMFILE)).to("receive a file");
+        let (kvm, _staging_lock) = (next_file()?, next_file()?);
+        let (store, staged) = (Store::at(path(&plan.store))?, Folder(path(&plan.staging).into()));
+        let record = staged.record().on("read", &staged.0)?;
+        let source = match plan.boot.clone() {
+            Some(guest) => {
+                let image = File::open(staged.0.join(IMAGE_FILE)).on("open the image in", &staged.0)?;
+                Source::Boot(Box::new(Boot {
+                    shape: record.shape,
+                    kernel: next_file()?,
+                    image,
+                    guest,
+                    for_template: false,
+                }))
+            }
+            None => start::idle_source(Snapshot::open(&staged.0)?.into()),
+        };
+        let watch = Watch { console: plan.console, trace: false };
+        let vm = Vm::launch(&store, &kvm, source, record.terms.limits, watch)?;
+        let (lock, listener) = staged.occupy().on("write to", &staged.0)?;
+        let _ = fs::remove_file(staged.0.join(STATE_FILE));
+
+        let (mut agent, _) = vm.first_connection()?;
+        let log = record.terms.audit.map(|file| Log::open(path(&file), plan.audit_id.clone(), Some(&plan.name)));
+        let audit = log.transpose()?.map(Audit::new);
+        if let Some(audit) = &audit {
+            audit.start(&vm, Lineage { snapshot: record.snapshot, parent: record.parent, ttl: record.terms.ttl })?;
+        }
+        agent
+            .send([vm.wake(&plan.name)])
+            .and_then(|()| agent.expect_awake())
+            .map_err(|symptom| vm.explain(&symptom))?;
+        let folder = Folder::of(&store, &plan.name);
+        staging::rename(&staged.0, &folder.0)?;
+        let expiry = record.terms.ttl.and_then(|ttl| Instant::now().checked_add(ttl));
+        let (saving, last_pause, caught_up) = Default::default();
+        Ok((Self { store, folder, vm, expiry, saving, last_pause, audit, caught_up, _lock: lock }, listener))
+    }
+
+    /// Returns when the sandbox has ended.
+    fn serve(self: Arc<Self>, listener: UnixListener) {
+        let supervisor = Arc::clone(&self);
+        if let Err(error) = spawn(move || supervisor.accept(&listener)).to("start a thread") {
+            self.vm.monitor.end(error);
+        }
+        let expired = loop {
+            // A full disk only makes the logs of a dead sandbox older.
+            let _ = self.folder.write_status(&self.status());
+            let left = self.expiry.map_or(Duration::MAX, |expiry| expiry.saturating_duration_since(Instant::now()));
+            if left.is_zero() {
+                self.vm.monitor.end(Error::new(ErrorKind::Limit, "its time to live ran out", "give it a longer --ttl"));
+                break true;
+            }
+            if self.vm.monitor.wait_for_news(left) && self.vm.monitor.wait_for_ending(STATUS_INTERVAL).is_some() {
+                break false;
+            }
+        };
+        let _turn = lock(&self.saving);
+        self.end_audit(expired);
+        if expired {
+            let _ = staging::discard(&self.store, &self.folder.0);
+        } else {
+            let _ = self.folder.write_status(&self.status());
+        }
+    }
+
+    fn end_audit(&self, expired: bool) {
+        let (Some(audit), Some(ending)) = (&self.audit, self.vm.monitor.ending()) else { return };
+        let report = Report::from(&ending);
+        let reason = match ending.kind() {
+            ErrorKind::Limit if expired => Reason::Ttl,
+            ErrorKind::Limit => Reason::TimeLimit,
+            ErrorKind::NotFound => Reason::Removed,
+            _ => Reason::of_ending(report.ending),
+        };
+        audit.end(reason, Some(&report), self.caught_up.load(Ordering::SeqCst));
+    }
+
+    fn accept(self: Arc<Self>, listener: &UnixListener) {
+        for client in listener.incoming() {
+            let supervisor = Arc::clone(&self);
+            let served = client.and_then(|client| {
+                // A client sends its request as it connects. One that has been stopped is left to a thread.
+                let prompt = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+                let has_spoken =
+                    rustix::event::poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&prompt)) == Ok(1);
+                match has_spoken.then(|| control::receive(&client)) {
+                    // Every `exec` waits for this one, and a thread would take longer to start than it does.
+                    Some(Ok(Some((Request::Connect, _)))) => {
+                        self.connect(&client);
+                        Ok(())
+                    }
+                    early => {
+                        spawn(move || supervisor.answer(&client, early.unwrap_or_else(|| control::receive(&client))))
+                    }
+                }
+            });
+            if served.is_err() {
+                // Out of descriptors or threads, until other clients finish.
+                std::thread::sleep(STATUS_INTERVAL);
+            }
+        }
+    }
+
+    /// A failure closes the connection, and the client then asks why.
+    fn connect(&self, client: &UnixStream) {
+        let _ = self.vm.monitor.send(&Command::Connect { port: AGENT_PORT }, &[client.as_fd()]);
+    }
+
+    fn answer(&self, client: &UnixStream, received: std::io::Result<Option<(Request, Vec<OwnedFd>)>>) {
+        let (request, _staging_lock) = match received {
+            Ok(Some(request)) => request,
+            Ok(None) => return,
+            Err(_) => {
+                let error = Error::invalid("the sandbox's supervisor is older than this request", "create it again");
+                return drop(control::send(client, &Answer::Failed(error), &[]));
+            }
+        };
+        let answer = match request {
+            Request::Connect => return self.connect(client),
+            Request::Save { folder } => self.save(path(&folder)).into(),
+            Request::Kill { id, after } => {
+                if !is_reprieved(client, after) {
+                    self.kill(id);
+                }
+                Answer::Done
+            }
+            Request::Status => Answer::Status(self.status()),
+            Request::Explain => {
+                self.vm.monitor.wait_for_ending(Duration::from_secs(2));
+                Answer::Status(self.status())
+            }
+            Request::End(reason) => {
+                // A limit does not wait for the guest, but a removal can.
+                if let (Some(audit), ErrorKind::NotFound) = (&self.audit, reason.kind()) {
+                    self.caught_up.fetch_or(audit.catch_up(), Ordering::SeqCst);
+                }
+                self.vm.monitor.end(reason);
+                Answer::Done
+            }
+            Request::Command(invocation) => {
+                let follow = |audit| audited::follow(audit, invocation, client, || self.vm.monitor.ending().is_none());
+                self.audit.as_ref().map_or(Ok(()), follow).into()
+            }
+            Request::Notes(notes) => {
+                if let Some(audit) = &self.audit {
+                    notes.into_iter().for_each(|note| audit.log().note(&note.into()));
+                }
+                Answer::Done
+            }
+        };
+        let _ = control::send(client, &answer, &[]);
+    }
+
+    fn kill(&self, id: u64) {
+        // A guest that is paused for a save cannot confirm.
+        let _turn = lock(&self.saving);
+        let confirmed = |mut agent: Connection| {
+            agent.stream().deadline = Instant::now().checked_add(agent.grace);
+            agent.ask(protocol::Request::Kill { id }).is_ok()
+        };
+        if !self.vm.connect().is_ok_and(confirmed) {
+            self.vm.kill(id);
+        }
+    }
+
+    /// Makes `target` a snapshot of the guest, which goes on running.
+    fn save(&self, target: &Path) -> Result<()> {
+        let _turn = lock(&self.saving);
+        let (began, mut agent) = (Instant::now(), self.vm.connect()?);
+        // An agent that does not answer cannot hold the save up, nor spoil it.
+        let mut tell = |request: protocol::Request| {
+            agent.stream().deadline = Instant::now().checked_add(agent.grace);
+            let _ = agent.ask(request);
+        };
+        tell(protocol::Request::Freeze { deadline_ms: FREEZE_DEADLINE_MS });
+        let captured = self.vm.capture(&self.folder.0);
+        tell(protocol::Request::Thaw);
+        *lock(&self.last_pause) = Some(began.elapsed());
+
+        let manifest = self.vm.manifest(&self.folder.0, captured?)?;
+        manifest.remove_unused_layers(&self.folder.0).on("clean", &self.folder.0)?;
+        manifest.shared_files().try_for_each(|name| link(&self.folder.0, target, &name))?;
+        manifest.write(target).on("write to", target)
+    }
+
+    fn status(&self) -> Status {
+        let monitor = &self.vm.monitor;
+        let (console, log) = monitor.logs();
+        Status {
+            supervisor_pid: std::process::id(),
+            monitor_pid: monitor.pid(),
+            console,
+            log,
+            usage: monitor.usage().map(|usage| (usage.cpu, usage.peak_memory_bytes)),
+            last_pause: *lock(&self.last_pause),
+            ending: monitor.ending(),
+            jail: monitor.jail(),
+        }
+    }
+}
+
+/// Waits for `time`, unless a byte comes from `client` first. A client that dies has granted nothing.
+fn is_reprieved(mut client: &UnixStream, time: Duration) -> bool {
+    let began = Instant::now();
+    let reprieved = client.set_read_timeout(Some(time)).and_then(|()| client.read_exact(&mut [0])).is_ok();
+    if !reprieved {
+        std::thread::sleep(time.saturating_sub(began.elapsed()));
+    }
+    reprieved
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().spawn(work).map(drop)
+}

@@ -1,0 +1,50 @@
+//! The way to a sandbox, whether this process supervises it or another does.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use crate::agent::Connection;
+use crate::trace::Measurements;
+use crate::vm::Vm;
+use crate::{Error, ErrorKind, Result, Usage};
+
+pub trait Link: Send + Sync {
+    /// A new connection to the agent, with a deadline for its first answer.
+    fn connect(&self) -> Result<Connection>;
+    /// The real cause of `symptom` on a connection.
+    fn explain(&self, symptom: &io::Error) -> Error;
+    /// Kills a command and its descendants. The sandbox goes too, unless it lasts and its guest confirms.
+    fn kill(&self, id: u64);
+    /// Has a sandbox that outlives this process kill a command `after` a time, unless a byte comes on the socket.
+    fn kill_later(&self, _id: u64, _after: Duration) -> Result<Option<UnixStream>> {
+        Ok(None)
+    }
+    fn usage(&self) -> Option<Usage>;
+    /// Takes what the monitor measured of its start. Only that of a traced run measures anything.
+    fn measurements(&self) -> Measurements {
+        Measurements::default()
+    }
+}
+
+impl Link for Vm {
+    fn connect(&self) -> Result<Connection> {
+        Ok(Connection::new(self.monitor.connect()?, self.monitor.patience()))
+    }
+
+    fn explain(&self, symptom: &io::Error) -> Error {
+        self.monitor.explain(symptom)
+    }
+
+    fn kill(&self, _: u64) {
+        self.monitor.end(Error::new(ErrorKind::Limit, "the sandbox was killed to stop a command", ""));
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        self.monitor.usage()
+    }
+
+    fn measurements(&self) -> Measurements {
+        self.monitor.measurements()
+    }
+}

@@ -1,0 +1,51 @@
+//! For tests and fuzzers: each of the host's conversations with an agent, held with whatever is behind a socket.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_protocol::{Request, Start};
+
+use crate::agent::{self, Connection};
+use crate::audit::{Feed, Log};
+use crate::error::Context;
+use crate::link::Link;
+use crate::{Copied, Error, ErrorKind, Process, Report, Result, Usage, copy};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct StandIn(pub UnixStream);
+
+impl StandIn {
+    pub fn run(self, wake: Option<Request>, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<Report> {
+        let connection = self.connect()?;
+        Ok(Process::start(Arc::new(self), connection, wake, Start::default(), None)?.wait(stdout, stderr))
+    }
+
+    pub fn copy_out(self, from: &Path, to: &Path, limit: u64) -> Result<Copied> {
+        copy::copy_out(&self, from, to, Path::new("/"), limit)
+    }
+
+    /// Logs what the socket holds already.
+    pub fn watch(self, log: &Path) -> Result<()> {
+        Feed::subscribe(&self, self.connect()?, Arc::new(Log::open(log, None, None)?)).map(|feed| feed.finish())
+    }
+}
+
+impl Link for StandIn {
+    fn connect(&self) -> Result<Connection> {
+        Ok(Connection::new(self.0.try_clone().to("copy a socket")?, PATIENCE))
+    }
+
+    fn explain(&self, symptom: &io::Error) -> Error {
+        Error::new(ErrorKind::GuestCrash, agent::describe(symptom, PATIENCE), "")
+    }
+
+    fn kill(&self, _: u64) {}
+
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
+}
