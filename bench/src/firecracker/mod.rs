@@ -1,0 +1,223 @@
+//! Firecracker's side of a sample: our kernel, image, agent and warm-up under its monitor, with this process as client.
+
+mod machine;
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use cinderbox_sandbox::rig::{self, Rig};
+use cinderbox_sandbox::{Command, Input, Result};
+use rustix::fs::SeekFrom;
+use serde_json::json;
+
+pub use self::machine::Machine;
+use self::machine::{API, SCRATCH, VSOCK};
+use crate::job::{self, Caller, Finished, Job, MEMORY_MIB, Ready, Start, now, own_cpu};
+use crate::results::{Part, Profile, milliseconds};
+use crate::{Context, failure, host};
+
+const CONFIGURATION: &str = "config.json";
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+
+pub struct Firecracker {
+    pub version: String,
+    /// Whether the host has a pool of huge pages for it, which its manual advises for fast boots.
+    pub huge_pages: bool,
+    binary: PathBuf,
+    initramfs: PathBuf,
+    /// Its snapshot of a warmed guest, with the scratch disk of that moment.
+    pub template: PathBuf,
+    folders: AtomicU32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Snapshot {
+    Full,
+    /// Only the pages that the guest has touched. Its manual calls this a developer preview.
+    Diff,
+}
+
+impl Firecracker {
+    /// Copies the binary into the rig, so that it is read from where our files are, and builds its template.
+    pub fn install(rig: &Rig, original: &Path) -> Result<Self> {
+        let [binary, initramfs, template] =
+            ["firecracker", "initramfs", "firecracker-template"].map(|name| rig.folder().join(name));
+        fs::copy(original, &binary).to(&format!("copy {}", original.display()))?;
+        fs::write(&initramfs, rig::INITRAMFS).to("write the initramfs")?;
+        let answer = std::process::Command::new(&binary).arg("--version").output();
+        let answer = answer.to(&format!("run {}", original.display()))?.stdout;
+        let version = cinderbox_sandbox::printable(&answer).lines().next().unwrap_or_default().to_owned();
+        if !version.starts_with("Firecracker") {
+            return Err(failure(format!("{} is not Firecracker", original.display()), "check the path"));
+        }
+        let huge_pages = host::free_huge_pages() >= MEMORY_MIB << 20;
+        let this = Self { version, huge_pages, binary, initramfs, template, folders: AtomicU32::new(0) };
+        let mut machine = this.warmed(rig)?;
+        save(&mut machine, Snapshot::Full)?;
+        fs::rename(&machine.folder, &this.template).to("keep Firecracker's snapshot")?;
+        drop(machine);
+        Ok(this)
+    }
+
+    /// A whole run of `job`. The process is killed once the clock has stopped, as our monitor is.
+    pub fn run<'a>(&'a self, rig: &'a Rig, job: &Job, profiled: bool) -> Result<Ready<'a>> {
+        let cold = matches!(job.start, Start::Cold);
+        let mut machine = if cold { self.blank(rig, false)? } else { self.vacant()? };
+        let client = Client::new(job)?;
+        Ok(Box::new(move || {
+            let (cpu, began) = (own_cpu(), now());
+            let mut ends = Vec::new();
+            if cold {
+                machine.spawn(&["--no-api", "--config-file", CONFIGURATION])?;
+                machine.wait_for_agent()?;
+            } else {
+                ends.extend(self.restore(&mut machine)?);
+            }
+            let [started, ended] = client.run(rig, &machine)?;
+            let own_cpu = own_cpu() - cpu;
+            ends.extend([("guest", started), ("command", ended)]);
+            let profile = profiled.then(|| Profile {
+                phases: Part::between(milliseconds(began), ends.iter().map(|&(name, end)| (name, milliseconds(end)))),
+                steps: Vec::new(),
+                vm_exits: machine.counter("exits"),
+                guest_page_faults: machine.counter("pf_taken"),
+            });
+            machine.kill();
+            Ok(Finished { began, ended, own_cpu, profile, remains: Some(machine) })
+        }))
+    }
+
+    /// A guest that has booted and been warmed as our template is.
+    pub fn warmed(&self, rig: &Rig) -> Result<Machine<'_>> {
+        let mut machine = self.blank(rig, true)?;
+        machine.spawn(&["--api-sock", API, "--config-file", CONFIGURATION])?;
+        machine.wait_for_api()?;
+        machine.wait_for_agent()?;
+        for command in rig::warm_up() {
+            let process = rig.start(machine.connect_to_agent()?, true, &command);
+            process.map_err(|error| machine.explain(error))?.output()?;
+        }
+        std::thread::sleep(rig::SETTLING_TIME);
+        Ok(machine)
+    }
+
+    /// A folder from which to restore, with its own copy of the scratch disk.
+    pub fn vacant(&self) -> Result<Machine<'_>> {
+        self.machine(|folder| copy_sparse(&self.template.join(SCRATCH), &folder.join(SCRATCH)))
+    }
+
+    /// Restores into a [vacant](Self::vacant) machine, runs `true` there, and leaves it running.
+    pub fn revive(&self, rig: &Rig, machine: &mut Machine<'_>) -> Result<()> {
+        self.restore(machine)?;
+        Client::new(&Job::nothing())?.run(rig, machine).map(drop)
+    }
+
+    /// Returns the phases, with their ends.
+    fn restore(&self, machine: &mut Machine<'_>) -> Result<[(&'static str, Duration); 2]> {
+        machine.spawn(&["--api-sock", API])?;
+        machine.wait_for_api()?;
+        let listening = now();
+        let [state, memory] = [STATE, MEMORY].map(|name| self.template.join(name).display().to_string());
+        let backend = json!({"backend_type": "File", "backend_path": memory});
+        let load = json!({"snapshot_path": state, "mem_backend": backend, "resume_vm": true});
+        machine.request("PUT /snapshot/load", &load)?;
+        Ok([("start", listening), ("monitor", now())])
+    }
+
+    /// A folder from which to boot, with an empty scratch disk.
+    fn blank(&self, rig: &Rig, for_snapshot: bool) -> Result<Machine<'_>> {
+        let [kernel, initramfs, image] = [&rig.kernel, &self.initramfs, &rig.image].map(|path| path.to_string_lossy());
+        let pages = if self.huge_pages && !for_snapshot { "2M" } else { "None" };
+        let configuration = json!({
+            "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": rig::command_line(for_snapshot)},
+            "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB, "huge_pages": pages},
+            "drives": [
+                {"drive_id": "image", "path_on_host": image, "is_root_device": false, "is_read_only": true},
+                {"drive_id": "scratch", "path_on_host": SCRATCH, "is_root_device": false, "is_read_only": false},
+            ],
+            "vsock": {"guest_cid": 3, "uds_path": VSOCK},
+        });
+        self.machine(|folder| {
+            File::create(folder.join(SCRATCH))?.set_len(rig.disk_size)?;
+            fs::write(folder.join(CONFIGURATION), configuration.to_string())
+        })
+    }
+
+    fn machine(&self, furnish: impl Fn(&Path) -> io::Result<()>) -> Result<Machine<'_>> {
+        let name = format!("firecracker-{}", self.folders.fetch_add(1, Ordering::Relaxed));
+        Machine::prepare(&self.binary, self.binary.with_file_name(name), furnish)
+    }
+}
+
+/// Pauses the guest, and saves it durably in its folder.
+pub fn save(machine: &mut Machine<'_>, kind: Snapshot) -> Result<()> {
+    let kind = match kind {
+        Snapshot::Full => "Full",
+        Snapshot::Diff => "Diff",
+    };
+    machine.request("PATCH /vm", &json!({"state": "Paused"}))?;
+    machine.request(
+        "PUT /snapshot/create",
+        &json!({"snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": MEMORY}),
+    )
+}
+
+pub fn resume(machine: &mut Machine<'_>) -> Result<()> {
+    machine.request("PATCH /vm", &json!({"state": "Resumed"}))
+}
+
+/// Does for a guest of Firecracker what our command line does: it joins a command's streams to pipes.
+struct Client {
+    command: Command,
+    caller: Caller,
+    streams: job::Streams,
+}
+
+impl Client {
+    fn new(job: &Job) -> Result<Self> {
+        let (caller, streams) = Caller::new(job)?;
+        let mut command = Command::new(&job.argv);
+        command.stdin = streams.input.is_some();
+        Ok(Self { command, caller, streams })
+    }
+
+    /// Returns when the command started, and when its output ended.
+    fn run(self, rig: &Rig, machine: &Machine<'_>) -> Result<[Duration; 2]> {
+        let Self { command, caller, streams: job::Streams { input, output } } = self;
+        let mut process =
+            rig.start(machine.connect_to_agent()?, true, &command).map_err(|error| machine.explain(error))?;
+        let started = now();
+        input.zip(process.take_input()).map(|(from, to)| job::spawn(|| forward(from, to))).transpose()?;
+        let report = process.wait(&mut &output, &mut &output);
+        drop(output);
+        if let Some(message) = report.message {
+            return Err(machine.explain(message));
+        }
+        Ok([started, caller.finish("the command under Firecracker", report.status.into())?])
+    }
+}
+
+fn forward(mut from: PipeReader, mut to: Input) {
+    let mut buffer = vec![0; 256 << 10];
+    while from.read(&mut buffer).is_ok_and(|len| len > 0 && to.write_all(&buffer[..len]).is_ok()) {}
+}
+
+fn copy_sparse(from: &Path, to: &Path) -> io::Result<()> {
+    let (from, mut to) = (File::open(from)?, File::create_new(to)?);
+    to.set_len(from.metadata()?.len())?;
+    let mut end = 0;
+    loop {
+        let start = match rustix::fs::seek(&from, SeekFrom::Data(end)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            other => other?,
+        };
+        end = rustix::fs::seek(&from, SeekFrom::Hole(start))?;
+        (&from).seek(io::SeekFrom::Start(start))?;
+        to.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut (&from).take(end - start), &mut to)?;
+    }
+}

@@ -1,0 +1,94 @@
+//! Our side of a sample: the real binary, from its spawn until it has exited and its output has ended.
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use cinderbox_sandbox::Result;
+use cinderbox_sandbox::rig::Rig;
+use serde_json::Value;
+
+use crate::job::{Caller, Finished, Job, MEMORY_MIB, Ready, Start, now, own_cpu, words};
+use crate::results::{Part, Profile, milliseconds};
+use crate::{Context, failure};
+
+/// `cinderbox run` for `job`. With `profiled`, it writes a trace, and so takes a little longer.
+pub fn run<'a>(rig: &Rig, job: &Job, profiled: bool) -> Result<Ready<'a>> {
+    let trace = rig.folder().join("trace.json");
+    let mut arguments = words(&["run"]);
+    if profiled {
+        arguments.extend(["--trace".into(), trace.clone().into()]);
+    }
+    arguments.extend(match &job.start {
+        Start::Restored => words(&["--memory", &format!("{MEMORY_MIB}M")]),
+        Start::Cold => words(&["--memory", &format!("{MEMORY_MIB}M"), "--cold"]),
+        Start::With(options) | Start::Own(options) => options.clone(),
+    });
+    arguments.extend((job.input_mib > 0).then(|| "-i".into()));
+    arguments.extend(words(&["--"]).into_iter().chain(job.argv.iter().cloned()));
+    let ready = call(rig, &arguments, job)?;
+    Ok(Box::new(move || {
+        let finished = ready()?;
+        let profile = profiled.then(|| read_profile(&trace, finished.began, finished.ended)).transpose()?;
+        Ok(Finished { profile, ..finished })
+    }))
+}
+
+/// Any other command of cinderbox, in the rig's store.
+pub fn command<'a>(rig: &Rig, arguments: &[&str]) -> Result<Ready<'a>> {
+    call(rig, &words(arguments), &Job::default())
+}
+
+fn call<'a>(rig: &Rig, arguments: &[OsString], job: &Job) -> Result<Ready<'a>> {
+    let what = format!("`cinderbox {}`", arguments.join(" ".as_ref()).display());
+    let (caller, streams) = Caller::new(job)?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("cinderbox").args(arguments).stdin(streams.input.map_or_else(Stdio::null, Stdio::from));
+    command.stderr(streams.output.try_clone().to("share a pipe")?).stdout(streams.output);
+    if !matches!(job.start, Start::Own(_)) {
+        command.env("CINDERBOX_HOME", rig.store.root());
+    }
+    Ok(Box::new(move || {
+        let (cpu, began) = (own_cpu(), now());
+        let child = command.spawn();
+        // It holds the pipes open.
+        drop(command);
+        let status = child.and_then(|mut child| child.wait()).to("start cinderbox")?;
+        let exited = now();
+        let ended = caller.finish(&what, status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))?;
+        Ok(Finished { began, ended: ended.max(exited), own_cpu: own_cpu() - cpu, profile: None, remains: None })
+    }))
+}
+
+fn read_profile(path: &Path, began: Duration, ended: Duration) -> Result<Profile> {
+    let trace = serde_json::from_slice(&std::fs::read(path).to("read a trace")?).to("read a trace")?;
+    profile(&trace, began, ended).ok_or_else(|| failure("a trace lacks some of its phases", "please report this"))
+}
+
+fn profile(trace: &Value, began: Duration, ended: Duration) -> Option<Profile> {
+    let events = trace["traceEvents"].as_array()?;
+    let track = |name: &'static str| events.iter().filter(move |event| event["cat"] == name);
+    let phase = |name: &str| track("supervisor").find(|event| event["name"] == name);
+    let start = |event: &Value| Some(event["ts"].as_f64()? / 1e3);
+    let length = |event: &Value| Some(event["dur"].as_f64()? / 1e3);
+    let end = |event: &Value| Some(start(event)? + length(event)?);
+    let ends = [
+        ("start", start(phase("prepare")?)?),
+        ("prepare", end(phase("prepare")?)?),
+        // The supervisor may hear of this only after the guest has run for a while.
+        ("monitor", end(track("monitor").next_back()?)?),
+        ("guest", end(phase("guest")?)?),
+        ("command", end(phase("command")?)?),
+        ("exit", milliseconds(ended)),
+    ];
+    let step = |event: &Value| Some(Part { name: event["name"].as_str()?.into(), ms: length(event)? });
+    let counter = |name: &str| trace["otherData"]["kvm"][name].as_u64();
+    Some(Profile {
+        phases: Part::between(milliseconds(began), ends),
+        steps: track("monitor").map(step).collect::<Option<_>>()?,
+        vm_exits: counter("exits"),
+        guest_page_faults: counter("pf_taken"),
+    })
+}

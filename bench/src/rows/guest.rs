@@ -1,0 +1,50 @@
+//! A lasting sandbox of ours, for the rows that need one to work on.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Command, Options, Result, Sandbox, Settings, printable};
+
+use crate::failure;
+use crate::session::Session;
+
+/// Ends the sandboxes of a benchmark that was killed outright.
+pub const TIME_TO_LIVE: Duration = Duration::from_secs(3600);
+
+/// Removed when dropped.
+pub struct Guest(pub Sandbox);
+
+impl Guest {
+    pub fn restored(session: &Session, memory_mib: u64) -> Result<Self> {
+        Self::create(session, memory_mib, false)
+    }
+
+    pub fn create(session: &Session, memory_mib: u64, cold: bool) -> Result<Self> {
+        let (mut options, mut settings) = (Options::default(), Settings::default());
+        (options.memory, options.cold, settings.ttl) = (Some(memory_mib << 20), cold, Some(TIME_TO_LIVE));
+        session.rig.store.create(&options, &settings).map(Self)
+    }
+
+    pub fn run(&self, argv: &[&str]) -> Result<()> {
+        let output = self.exec(&Command::new(argv))?.output()?;
+        if output.report.status == 0 {
+            return Ok(());
+        }
+        let why = output.report.message.unwrap_or_else(|| printable(&output.stderr));
+        Err(failure(format!("`{:.60}` failed in the guest: {why}", argv.join(" ")), ""))
+    }
+}
+
+impl Deref for Guest {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.0
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.0.remove();
+    }
+}

@@ -1,0 +1,51 @@
+//! The rows, in the groups that `--only` names.
+
+mod clones;
+mod guest;
+mod runs;
+mod saves;
+
+use cinderbox_sandbox::{Error, ErrorKind, Result};
+
+use crate::Arguments;
+use crate::results::Row;
+use crate::session::Session;
+
+const DEFAULT: &str = "restore python cold snapshot stdout stdin image scratch clones exec save fork";
+const OPTIONAL: &str = "chain sweep burst evicted";
+
+/// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
+pub fn select(arguments: &Arguments) -> Result<Vec<&'static str>> {
+    let all = || DEFAULT.split(' ').chain(OPTIONAL.split(' '));
+    if let Some(name) = arguments.only.iter().find(|&name| name != "all" && !all().any(|known| known == name)) {
+        let remedy = format!("choose from: {DEFAULT} {OPTIONAL} all");
+        return Err(Error::new(ErrorKind::Invalid, format!("there is no row {name:?}"), remedy));
+    }
+    let is_named = |group: &str| arguments.only.iter().any(|name| name == group || name == "all");
+    let mut groups: Vec<_> =
+        all().filter(|&group| is_named(group) || group == "burst" && arguments.burst.is_some()).collect();
+    if !arguments.own.is_empty() {
+        groups.insert(0, "own");
+    }
+    Ok(if groups.is_empty() { DEFAULT.split(' ').collect() } else { groups })
+}
+
+pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
+    match group {
+        "own" => runs::own(session),
+        "restore" => runs::restore(session),
+        "python" => runs::python(session),
+        "cold" => runs::cold(session, notes),
+        "stdout" | "stdin" | "image" | "scratch" => runs::transfer(session, group),
+        "sweep" => runs::sweep(session),
+        "burst" => runs::burst(session),
+        "evicted" => runs::evicted(session, notes),
+        "exec" => runs::exec(session),
+        "clones" => clones::measure(session),
+        "snapshot" => saves::first(session),
+        "save" => saves::small(session),
+        "fork" => saves::fork(session),
+        "chain" => saves::chain(session),
+        _ => unreachable!("`select` returns no other group"),
+    }
+}

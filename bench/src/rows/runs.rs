@@ -1,0 +1,210 @@
+//! The rows that time a command, from the start of a process to its result.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::sync::Barrier;
+
+use cinderbox_sandbox::{Command, Result};
+use rustix::fs::Advice;
+
+use super::guest::Guest;
+use crate::job::{Job, MEMORY_MIB, Ready, Start, now, words};
+use crate::results::{Row, Series, Target, milliseconds};
+use crate::session::{Session, Side};
+use crate::{Context, failure, host, ours};
+
+pub fn restore(session: &Session) -> Result<Vec<Row>> {
+    let sides = session.compare(&Job::nothing(), session.samples)?;
+    let cpu = sides.each_ref().map(|series| Series::of(series.samples.iter().filter_map(|sample| sample.cpu_ms)));
+    let jail = Series::of(sides[0].profiles.iter().map(|profile| {
+        profile.steps.iter().filter(|step| step.name.starts_with("jail")).map(|step| step.ms).sum::<f64>()
+    }));
+    Ok(vec![
+        Row::new("restore", "restore to the exit of `true`", sides).target(Target::Ratio(0.5)),
+        Row::new("cpu", "host CPU for its whole life", cpu).target(Target::Ratio(0.7)),
+        Row::ours("jail", "the jail's part of it", jail).target(Target::Value(1.5)),
+    ])
+}
+
+pub fn python(session: &Session) -> Result<Vec<Row>> {
+    const ARGV: [&str; 3] = ["python3", "-c", "print(1)"];
+    let restored = session.compare(&Job::new(&ARGV, 2), session.samples)?;
+    let running = in_running_guests(session, &ARGV)?;
+    let extra = [0, 1].map(|side| {
+        let base = running[side].median().unwrap_or_default();
+        Series::of(restored[side].values().map(|time| time - base))
+    });
+    Ok(vec![
+        Row::new("python", "restore to the exit of `python3 -c 'print(1)'`", restored),
+        Row::new("python-running", "Python in a running guest", running),
+        Row::new("python-extra", "the restored Python, less that", extra).target(Target::Ratio(0.5)),
+    ])
+}
+
+/// The time of `argv` in a guest that has run it before. Neither side starts a process on the host for it.
+fn in_running_guests(session: &Session, argv: &[&str]) -> Result<[Series; 2]> {
+    const WARM_UPS: usize = 2;
+    let (rig, ours) = (&session.rig, Guest::restored(session, MEMORY_MIB)?);
+    let mut theirs = None;
+    if let Some(firecracker) = &session.firecracker {
+        firecracker.revive(rig, theirs.insert(firecracker.vacant()?))?;
+    }
+    let (mut times, rounds) = ([Vec::new(), Vec::new()], WARM_UPS + session.samples);
+    for round in 0..rounds {
+        session.step("in a running guest, run", round, rounds)?;
+        times[0].push(stopwatch(|| ours.run(argv))?);
+        if let Some(machine) = &theirs {
+            let run = || rig.start(machine.connect_to_agent()?, false, &Command::new(argv))?.output();
+            times[1].push(stopwatch(|| match run()?.report.status {
+                0 => Ok(()),
+                status => Err(machine.explain(format_args!("{} ended with status {status}", argv[0]))),
+            })?);
+        }
+    }
+    Ok(times.map(|times| Series::of(times.into_iter().skip(WARM_UPS))))
+}
+
+/// Times `work`, after a rest in which the guests finish with the last command.
+pub fn stopwatch(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    std::thread::sleep(crate::session::REST);
+    let began = now();
+    work().map(|()| milliseconds(now() - began))
+}
+
+pub fn cold(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
+    let sides = session.compare(&Job { start: Start::Cold, ..Job::nothing() }, session.samples)?;
+    notes.extend(session.firecracker.as_ref().map(|firecracker| match firecracker.huge_pages {
+        true => "cold: Firecracker booted on the host's pool of huge pages.".into(),
+        false => "cold: the host had no pool of huge pages for Firecracker (vm.nr_hugepages=128 gives it one).".into(),
+    }));
+    let row = Row::new("cold", "cold boot to the exit of `true`", sides);
+    Ok(vec![row.target(Target::Ratio(0.9)).target(Target::Value(35.0))])
+}
+
+pub fn transfer(session: &Session, id: &str) -> Result<Vec<Row>> {
+    let dd = |operands: &[&str], output| Job::new(&[&["dd", "bs=1M", "status=none"], operands].concat(), output);
+    let (title, job) = match id {
+        "stdout" => ("64 MiB through stdout", dd(&["if=/dev/zero", "count=64"], 64 << 20)),
+        "stdin" => ("64 MiB through stdin", Job { input_mib: 64, ..dd(&["of=/dev/null"], 0) }),
+        "image" => ("64 MiB read from the image", dd(&["if=/dev/vda", "of=/dev/null", "count=64"], 0)),
+        _ => ("64 MiB written to scratch", dd(&["if=/dev/zero", "of=/written", "count=64", "conv=fsync"], 0)),
+    };
+    Ok(vec![Row::new(id, title, session.compare(&job, session.few_samples())?).target(Target::Ratio(0.8))])
+}
+
+pub fn sweep(session: &Session) -> Result<Vec<Row>> {
+    let shapes = [("256M", "1"), ("1G", "1"), ("4G", "1"), ("256M", "2"), ("256M", "4")];
+    let jobs = shapes.map(|(memory, cpus)| Job {
+        start: Start::With(words(&["--memory", memory, "--cpus", cpus])),
+        ..Job::nothing()
+    });
+    let all = session.sample(&jobs.each_ref().map(|job| (Side::Ours, job)), session.samples, || Ok(()))?;
+    let mut rows = Vec::new();
+    for ((memory, cpus), series) in shapes.into_iter().zip(all) {
+        let title = format!("restore with `--memory {memory} --cpus {cpus}`");
+        let row = Row::ours(&format!("sweep-{memory}-{cpus}"), &title, series);
+        rows.push(match rows.first() {
+            Some(first) if memory == "4G" => row.against(first).target(Target::Ratio(1.3)),
+            Some(first) => row.against(first),
+            None => row,
+        });
+    }
+    Ok(rows)
+}
+
+pub fn burst(session: &Session) -> Result<Vec<Row>> {
+    let (job, count) = (Job::nothing(), session.few_samples());
+    let entrants = session.entrants(&job);
+    session.sample(&entrants, 0, || Ok(()))?;
+    let (mut whole, mut each) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+    for round in 0..count {
+        for (index, &(side, job)) in entrants.iter().enumerate() {
+            session.step("burst", round, count)?;
+            let runs = (0..session.burst).map(|_| session.prepare(side, job, false)).collect::<Result<_>>()?;
+            let times = all_at_once(runs)?;
+            session.family.reap_except(&[])?;
+            whole[index].push(times.iter().copied().fold(0.0, f64::max));
+            each[index].extend(times);
+        }
+    }
+    let title = format!("{} restores at once, to the last exit", session.burst);
+    Ok(vec![
+        Row::new("burst", &title, whole.map(Series::of)),
+        Row::new("burst-each", "the same, to each exit", each.map(Series::of)),
+    ])
+}
+
+/// For each run, the time from the first start to its own end.
+fn all_at_once(runs: Vec<Ready<'_>>) -> Result<Vec<f64>> {
+    let gate = &Barrier::new(runs.len());
+    let finished = std::thread::scope(|scope| {
+        let start = |run| {
+            scope.spawn(move || {
+                let run: Ready<'_> = run;
+                gate.wait();
+                run()
+            })
+        };
+        let threads: Vec<_> = runs.into_iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a panic ends the process")).collect::<Result<Vec<_>>>()
+    })?;
+    let began = finished.iter().map(|run| run.began).min().unwrap_or_default();
+    Ok(finished.iter().map(|run| milliseconds(run.ended - began)).collect())
+}
+
+pub fn evicted(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
+    if host::is_in_memory(session.rig.store.root()) {
+        notes.push("evicted: not measured, since a store in memory has nothing to evict.".into());
+        return Ok(Vec::new());
+    }
+    let folders = || [&session.rig.templates].into_iter().chain(session.firecracker.iter().map(|it| &it.template));
+    let evict_all = || folders().try_for_each(|folder| evict(folder)).to("evict a snapshot from the page cache");
+    let job = Job::nothing();
+    let mut all = session.sample(&session.entrants(&job), session.samples, evict_all)?.into_iter();
+    let sides = std::array::from_fn(|_| all.next().unwrap_or_default());
+    Ok(vec![Row::new("evicted", "restore of a snapshot that is not in the page cache", sides)])
+}
+
+/// Drops the files under `path` from the page cache. The image stays, as do the kernel and the binaries.
+fn evict(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return fs::read_dir(path)?.try_for_each(|entry| evict(&entry?.path()));
+    }
+    if path.is_file() && !path.ends_with("image") {
+        let file = File::open(path)?;
+        file.sync_all()?;
+        rustix::fs::fadvise(&file, 0, None, Advice::DontNeed)?;
+    }
+    Ok(())
+}
+
+pub fn exec(session: &Session) -> Result<Vec<Row>> {
+    let guest = Guest::restored(session, MEMORY_MIB)?;
+    guest.run(&["true"])?;
+    let sample = |round| {
+        session.step("run", round, session.samples)?;
+        Ok(session.time(ours::command(&session.rig, &["exec", guest.name(), "true"])?)?.value)
+    };
+    let times = (0..session.samples).map(sample).collect::<Result<Vec<_>>>()?;
+    Ok(vec![Row::ours("exec", "`exec NAME true`", Series::of(times)).target(Target::Value(3.0))])
+}
+
+/// The user's words are a command, or options of `run` that `--` and a command may follow.
+pub fn own(session: &Session) -> Result<Vec<Row>> {
+    let (own, nothing) = (&session.own[..], words(&["true"]));
+    let (options, argv) = match own.iter().position(|word| word == "--") {
+        _ if !own[0].as_encoded_bytes().starts_with(b"-") => (&[][..], own),
+        Some(split) => (&own[..split], &own[split + 1..]),
+        None => (own, &nothing[..]),
+    };
+    if argv.is_empty() {
+        return Err(failure("there is no command after --", "give one, or leave out -- to measure `true`"));
+    }
+    // Firecracker can join in only on the standard machine.
+    let start = if options.is_empty() { Start::Restored } else { Start::Own(options.into()) };
+    let sides = session.compare(&Job { argv: argv.into(), start, ..Job::default() }, session.samples)?;
+    let line = [options, &words(&["--"]), argv].concat().join(" ".as_ref());
+    let title = cinderbox_sandbox::printable(line.as_encoded_bytes()).replace(['\n', '\t'], " ");
+    Ok(vec![Row::new("own", &format!("`run {title}`"), sides)])
+}

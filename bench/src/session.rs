@@ -1,0 +1,172 @@
+//! What all rows share: the rig, the two sides, and taking samples in turns.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use cinderbox_sandbox::rig::Rig;
+use cinderbox_sandbox::{Result, Store};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::family::{self, Family};
+use crate::firecracker::Firecracker;
+use crate::host::{Clock, Host};
+use crate::job::{Job, Ready, Start};
+use crate::results::{Profile, Sample, Series, milliseconds};
+use crate::watchdog::Watchdog;
+use crate::{Arguments, ours};
+
+/// The most runs of a row that are looked into.
+const PROFILES: usize = 5;
+/// For what the kernel's own threads still have to do when a guest's process has been reaped.
+pub const REST: Duration = Duration::from_millis(50);
+
+/// The fields are dropped in order: the processes go before their files.
+pub struct Session {
+    pub family: Family,
+    pub watchdog: Watchdog,
+    pub firecracker: Option<Firecracker>,
+    pub rig: Rig,
+    pub samples: usize,
+    pub burst: usize,
+    pub own: Vec<OsString>,
+    /// How long the present group may take from one step to the next.
+    patience: Duration,
+    /// Drawn between samples only, and only on a terminal.
+    progress: ProgressBar,
+}
+
+#[derive(Clone, Copy)]
+pub enum Side<'a> {
+    Ours,
+    Theirs(&'a Firecracker),
+}
+
+impl Session {
+    pub fn open(store: &Store, arguments: &Arguments, groups: usize) -> Result<Self> {
+        let family = Family::adopt()?;
+        let style = ProgressStyle::with_template("[{pos}/{len}] {prefix} {msg}").expect("the template is valid");
+        let mut session = Self {
+            watchdog: Watchdog::start(&family)?,
+            family,
+            patience: Duration::MAX,
+            firecracker: None,
+            rig: Rig::within(store)?,
+            samples: arguments.samples.into(),
+            burst: arguments.burst.unwrap_or(10).into(),
+            own: arguments.own.clone(),
+            progress: ProgressBar::new(groups as u64).with_style(style),
+        };
+        if let Some(binary) = &arguments.firecracker {
+            session.progress.set_message("building Firecracker's snapshot");
+            session.watchdog.allow(patience());
+            session.firecracker = Some(Firecracker::install(&session.rig, binary)?);
+        }
+        Ok(session)
+    }
+
+    pub fn describe_host(&self) -> Host {
+        Host::describe(self.rig.store.root(), self.firecracker.as_ref().map(|it| it.version.clone()))
+    }
+
+    pub fn next_group(&mut self, name: &str) {
+        self.patience = if name == "own" { Duration::MAX } else { patience() };
+        self.watchdog.allow(self.patience);
+        self.progress.set_prefix(name.to_owned());
+        self.progress.inc(1);
+    }
+
+    /// Shows how far a loop has come. It fails if the user has asked to stop.
+    pub fn step(&self, what: &str, index: usize, count: usize) -> Result<()> {
+        self.progress.set_message(format!("{what} {} of {count}", index + 1));
+        self.watchdog.allow(self.patience);
+        family::check_interrupt()
+    }
+
+    /// How many samples the rows get that take hundreds of milliseconds each.
+    pub fn few_samples(&self) -> usize {
+        self.samples.div_ceil(5)
+    }
+
+    /// Takes `count` samples of `job` from each side that can do it, in turns.
+    pub fn compare(&self, job: &Job, count: usize) -> Result<[Series; 2]> {
+        let mut series = self.sample(&self.entrants(job), count, || Ok(()))?.into_iter();
+        Ok(std::array::from_fn(|_| series.next().unwrap_or_default()))
+    }
+
+    pub fn entrants<'a>(&'a self, job: &'a Job) -> Vec<(Side<'a>, &'a Job)> {
+        let theirs = self.firecracker.as_ref().filter(|_| matches!(job.start, Start::Restored | Start::Cold));
+        [Side::Ours].into_iter().chain(theirs.map(Side::Theirs)).map(|side| (side, job)).collect()
+    }
+
+    /// Takes `count` samples of each entrant in turns, each after a call of `before`. The runs that are looked into
+    /// come first, and so warm the host's caches for the others.
+    pub fn sample(
+        &self,
+        entrants: &[(Side<'_>, &Job)],
+        count: usize,
+        before: impl Fn() -> Result<()>,
+    ) -> Result<Vec<Series>> {
+        for (index, &(side, job)) in entrants.iter().enumerate() {
+            self.step("preparing", index, entrants.len())?;
+            // This builds the template. Only the user's own options may need their command.
+            let trial = match job.start {
+                Start::Own(_) => job.clone(),
+                _ => Job { start: job.start.clone(), ..Job::nothing() },
+            };
+            self.time(self.prepare(side, &trial, false)?)?;
+        }
+        let mut all = vec![Series::default(); entrants.len()];
+        let profiles = count.div_ceil(2).min(PROFILES);
+        for round in 0..profiles + count {
+            self.step("run", round, profiles + count)?;
+            for (&(side, job), series) in entrants.iter().zip(&mut all) {
+                let ready = self.prepare(side, job, round < profiles)?;
+                before()?;
+                match self.meter(ready)? {
+                    (_, Some(profile)) => series.profiles.push(profile),
+                    (sample, None) => series.samples.push(sample),
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn prepare<'a>(&'a self, side: Side<'a>, job: &Job, profiled: bool) -> Result<Ready<'a>> {
+        match side {
+            Side::Ours => ours::run(&self.rig, job, profiled),
+            Side::Theirs(firecracker) => firecracker.run(&self.rig, job, profiled),
+        }
+    }
+
+    /// Takes a sample, and returns when all that it started is gone.
+    pub fn time(&self, ready: Ready<'_>) -> Result<Sample> {
+        self.meter(ready).map(|(sample, _)| sample)
+    }
+
+    fn meter(&self, ready: Ready<'_>) -> Result<(Sample, Option<Profile>)> {
+        let (earlier, before) = (self.family.children(), family::reaped_usage());
+        std::thread::sleep(REST);
+        let mut finished = ready()?;
+        drop(finished.remains.take());
+        self.family.reap_except(&earlier)?;
+        let after = family::reaped_usage();
+        let sample = Sample {
+            value: milliseconds(finished.ended - finished.began),
+            cpu_ms: Some(milliseconds(after.cpu - before.cpu + finished.own_cpu)),
+            host_page_faults: Some(after.page_faults - before.page_faults),
+        };
+        Ok((sample, finished.profile))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.progress.finish_and_clear();
+    }
+}
+
+/// How long a step may take before its guest counts as hung.
+fn patience() -> Duration {
+    // Ten counted seconds are minutes of real time.
+    Duration::from_secs(if matches!(Clock::detect(), Clock::Counted) { 10 } else { 600 })
+}

@@ -1,0 +1,244 @@
+//! The command line, and how it becomes the library's options.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result};
+use clap::{Args, Parser, Subcommand};
+
+use crate::{copy, env_file, snapshots, terminal, units};
+
+/// Run untrusted code in a fresh microVM, in milliseconds
+#[derive(Parser)]
+#[command(name = "cinderbox", version, args_override_self = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub action: Action,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run one command in a fresh sandbox
+    Run(Box<Run>),
+    /// Start a sandbox that lasts, and print its name
+    Create(Box<Create>),
+    /// Run a command in a sandbox
+    Exec(Box<Exec>),
+    /// Copy files into or out of a sandbox
+    Cp(copy::Arguments),
+    /// Start copies of a running sandbox, and print their names
+    Fork {
+        name: String,
+        /// How many
+        #[arg(short = 'n', long, default_value_t = 1, value_name = "N")]
+        count: usize,
+    },
+    /// List sandboxes
+    #[command(alias = "ps", alias = "list")]
+    Ls(Format),
+    /// Describe a sandbox, as JSON
+    Inspect {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a sandbox's console and its monitor's log
+    Logs {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End sandboxes and remove them
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Ignore missing ones, and forget those of other hosts
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Remove dead sandboxes, and what interrupted commands left
+    Gc(Format),
+    /// Save sandboxes, and manage what was saved
+    #[command(subcommand)]
+    Snapshot(snapshots::Action),
+    /// Build the guest kernel and the default image
+    Setup,
+    /// Check that this host can run sandboxes
+    Doctor(Format),
+    /// Measure what sandboxes cost, alone or against Firecracker
+    Bench(cinderbox_bench::Arguments),
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// Its name, which is also its host name [default: random]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Remove it this long after it starts
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub ttl: Option<Duration>,
+    #[command(flatten)]
+    pub start: Start,
+    #[command(flatten)]
+    pub environment: Environment,
+}
+
+#[derive(Args)]
+pub struct Exec {
+    pub name: String,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, required = true, value_name = "CMD")]
+    pub argv: Vec<OsString>,
+    #[command(flatten)]
+    pub process: Process,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The program and its arguments [default: the image's command]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    pub argv: Vec<OsString>,
+    /// Write where the time went, as a Chrome trace
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub start: Start,
+    #[command(flatten)]
+    pub process: Process,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Machine")]
+pub struct Start {
+    /// The image to start from [default: default]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// The snapshot to start from
+    #[arg(long, value_name = "SNAP")]
+    from: Option<String>,
+    /// Boot instead of restoring a template
+    #[arg(long)]
+    cold: bool,
+    /// Boot this uncompressed Linux kernel
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// vCPUs, from 1 to 32 [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    cpus: Option<u8>,
+    /// Memory [default: 512M]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    memory: Option<u64>,
+    /// Room for what the guest writes [default: 4G]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    disk: Option<u64>,
+    /// The most processes and threads in the guest
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pids: Option<u32>,
+    /// End the sandbox after this much CPU time on the host, with status 124
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    cpu_time: Option<Duration>,
+    /// With strict, refuse to start unless every layer of the jail is in force [default: auto]
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "strict"])]
+    jail: Option<String>,
+    /// Append commands, guest processes, limits and failures to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Copy the guest's console to standard error
+    #[arg(long)]
+    console: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Process")]
+pub struct Environment {
+    /// Set a variable; with no value, pass on your own
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Read variables from a file, one to a line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// The working folder in the guest
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Run as this user, by name or number
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Process")]
+pub struct Process {
+    #[command(flatten)]
+    environment: Environment,
+    /// Forward standard input
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Kill the command after this long, with status 124
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    /// Write how the command ended, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+impl Start {
+    pub fn options(self) -> Result<Options> {
+        const PATIENCE: &str = "CINDERBOX_START_TIMEOUT";
+        let mut options = Options::default();
+        (options.image, options.snapshot, options.cold, options.kernel) =
+            (self.image, self.from, self.cold, self.kernel);
+        (options.cpus, options.memory, options.disk, options.console) =
+            (self.cpus, self.memory, self.disk, self.console);
+        (options.pids, options.cpu_time, options.audit) = (self.pids, self.cpu_time, self.audit);
+        options.strict_jail = self.jail.is_some_and(|mode| mode == "strict");
+        if let Some(text) = std::env::var_os(PATIENCE) {
+            let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{PATIENCE} is not valid"), remedy);
+            options.start_timeout = Some(units::duration(&text.to_string_lossy()).map_err(invalid)?);
+        }
+        Ok(options)
+    }
+}
+
+impl Environment {
+    /// Files come first, so that `-e` wins.
+    pub fn command(self, argv: Vec<OsString>) -> Result<Command> {
+        let mut entries = Vec::new();
+        for path in &self.env_file {
+            entries.extend(env_file::read(path)?);
+        }
+        let mut command = Command::new(argv);
+        for entry in entries.into_iter().chain(self.env) {
+            let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+            let name = parts.next().unwrap_or_default();
+            if let Some(value) = parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) {
+                command.env.push((name.into(), value));
+            }
+        }
+        (command.workdir, command.user) = (self.workdir, self.user);
+        Ok(command)
+    }
+}
+
+impl Process {
+    pub fn command(self, argv: Vec<OsString>) -> Result<Command> {
+        let mut command = self.environment.command(argv)?;
+        (command.stdin, command.timeout) = (self.interactive, self.timeout);
+        if self.tty {
+            command.terminal = Some(terminal::size());
+            command.env.insert(0, ("TERM".into(), terminal::kind().into()));
+        }
+        Ok(command)
+    }
+}

@@ -1,0 +1,94 @@
+//! The `cinderbox` command: arguments in, output out. All the work is the library's.
+
+// Rust's own entry point reads /proc/self/maps and sets up a signal stack, which every run would wait for.
+#![cfg_attr(not(test), no_main)]
+
+mod arguments;
+mod copy;
+mod env_file;
+mod output;
+mod run;
+mod sandboxes;
+mod signals;
+mod snapshots;
+mod terminal;
+mod trace;
+mod units;
+
+use cinderbox_sandbox::{Result, Store, Verdict};
+use clap::Parser;
+
+use crate::arguments::{Action, Arguments};
+
+/// The status of cinderbox's own failures, bad usage included.
+const FAILURE: u8 = 125;
+
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> libc::c_int {
+    output::open_closed_streams();
+    signals::prepare();
+    let status = match Arguments::try_parse() {
+        Ok(arguments) => perform(arguments.action).unwrap_or_else(|error| {
+            output::complain(error);
+            FAILURE
+        }),
+        Err(error) => {
+            run::report_bad_usage(&error);
+            output::usage(&error)
+        }
+    };
+    status.into()
+}
+
+fn perform(action: Action) -> Result<u8> {
+    match action {
+        Action::Run(arguments) => run::run(*arguments),
+        Action::Exec(arguments) => run::exec(*arguments),
+        Action::Create(arguments) => sandboxes::create(*arguments).map(|()| 0),
+        Action::Cp(arguments) => copy::run(&arguments).map(|()| 0),
+        Action::Fork { name, count } => sandboxes::fork(&name, count).map(|()| 0),
+        Action::Ls(format) => sandboxes::list(format).map(|()| 0),
+        Action::Inspect { name, .. } => output::print_json(&Store::open()?.sandbox(&name)?.info()).map(|()| 0),
+        Action::Logs { name, format } => sandboxes::logs(&name, format).map(|()| 0),
+        Action::Rm { names, force } => sandboxes::remove(&names, force),
+        Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
+        Action::Snapshot(action) => snapshots::perform(action),
+        Action::Setup => setup(),
+        Action::Doctor(format) => doctor(format.json),
+        Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),
+    }
+}
+
+/// Does `work` for every name, even after a failure, and returns the exit status.
+fn for_each(names: &[String], work: impl Fn(&str) -> Result<()>) -> u8 {
+    let failures = names.iter().filter_map(|name| work(name).err()).map(output::complain).count();
+    if failures == 0 { 0 } else { FAILURE }
+}
+
+fn setup() -> Result<u8> {
+    let store = Store::open()?;
+    store.setup()?;
+    output::print(format_args!("the kernel and the default image are in {}", store.root().display()))?;
+    Ok(0)
+}
+
+fn doctor(json: bool) -> Result<u8> {
+    let checks = Store::open()?.doctor();
+    if json {
+        output::print_json(&checks)?;
+    } else {
+        for check in &checks {
+            let verdict = match check.verdict {
+                Verdict::Ok => "ok",
+                Verdict::Warning => "warn",
+                _ => "FAIL",
+            };
+            output::print(format_args!(
+                "{verdict:<5}{:<16}{}",
+                check.name,
+                check.detail.replace("\n  ", &format!("\n{:21}", ""))
+            ))?;
+        }
+    }
+    Ok(if checks.iter().any(|check| check.verdict == Verdict::Failure) { FAILURE } else { 0 })
+}

@@ -1,0 +1,157 @@
+//! `run` and `exec`: they make this process behave like the command in the guest.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use cinderbox_sandbox::{Command, Error, ErrorKind, Input, Process, Report, Result, Store};
+use clap::CommandFactory;
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::FileType;
+use rustix::io::Errno;
+use rustix::stdio;
+
+use crate::output::{self, Spinner};
+use crate::{arguments, signals, terminal};
+
+pub fn run(arguments::Run { start, process, argv, trace }: arguments::Run) -> Result<u8> {
+    reported(process.report.clone().as_deref(), || {
+        let (mut options, command) = (start.options()?, process.command(argv)?);
+        let trace_file = trace.as_deref().map(|path| Record::create("trace", path)).transpose()?;
+        options.trace = trace_file.is_some();
+        let spinner = Spinner::follow(&mut options);
+        let process = Store::open()?.run(&options, &command);
+        drop(spinner);
+        let report = process.and_then(|process| attend(process, &command));
+        if let Some(file) = trace_file {
+            file.write(&crate::trace::chrome(report.as_ref().ok().and_then(|report| report.trace.as_deref())))?;
+        }
+        report
+    })
+}
+
+pub fn exec(arguments::Exec { name, argv, process }: arguments::Exec) -> Result<u8> {
+    reported(process.report.clone().as_deref(), || {
+        let command = process.command(argv)?;
+        attend(Store::open()?.sandbox(&name)?.exec(&command)?, &command)
+    })
+}
+
+/// Writes the report of a command line that does not parse, if it got as far as naming one. An older report would
+/// otherwise pass for this run's.
+pub fn report_bad_usage(error: &clap::Error) {
+    let any_value = |option: clap::Arg| match option.get_action().takes_values() {
+        true => option.value_parser(clap::value_parser!(OsString)),
+        false => option,
+    };
+    let lenient = arguments::Arguments::command().mut_subcommands(|action| action.mut_args(any_value));
+    let Ok(matches) = lenient.ignore_errors(true).try_get_matches() else { return };
+    let path = matches.subcommand().and_then(|(_, options)| options.try_get_one::<OsString>("report").ok().flatten());
+    if let Some(path) = path.filter(|_| error.use_stderr()) {
+        let text = error.to_string();
+        let problem = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        let report = Report::from(&Error::new(ErrorKind::Invalid, problem, ""));
+        let _ = Record::create("report", Path::new(path)).and_then(|file| file.write(&report));
+    }
+}
+
+/// Does `work`, says what went wrong, writes the report to `path`, and returns the exit status.
+fn reported(path: Option<&Path>, work: impl FnOnce() -> Result<Report>) -> Result<u8> {
+    let file = path.map(|path| Record::create("report", path)).transpose()?;
+    let report = work().unwrap_or_else(|error| Report::from(&error));
+    let written = file.map(|file| file.write(&report));
+    if let Some(message) = &report.message {
+        let _ = Stream(stdio::stderr()).write_all(format!("cinderbox: {message}\n").as_bytes());
+    }
+    written.transpose()?;
+    Ok(report.status)
+}
+
+/// A file for JSON about a command. It is created first, so that a bad path is refused before anything has run.
+struct Record {
+    file: File,
+    action: String,
+}
+
+impl Record {
+    fn create(kind: &str, path: &Path) -> Result<Self> {
+        let action = format!("write the {kind} {}", path.display());
+        Ok(Self { file: File::create(path).map_err(|error| Error::io(&action, &error))?, action })
+    }
+
+    fn write(mut self, value: &impl serde::Serialize) -> Result<()> {
+        self.file.write_all((output::json(value) + "\n").as_bytes()).map_err(|error| Error::io(&self.action, &error))
+    }
+}
+
+/// Joins this process's streams and signals to `process`, until it ends.
+fn attend(mut process: Process, command: &Command) -> Result<Report> {
+    // From here on no ordinary signal ends this process, so the terminal's mode is always put back.
+    signals::forward(process.control(), command.terminal.is_some())?;
+    let _raw_mode = (command.stdin && command.terminal.is_some()).then(terminal::RawMode::enter);
+    match process.take_input() {
+        Some(input) => {
+            let pump = std::thread::Builder::new().name("stdin".into()).spawn(move || forward_input(input));
+            pump.map_err(|error| Error::io("forward standard input", &error))?;
+        }
+        None if !command.stdin && forgot_interactive() => {
+            output::complain("the command does not get your standard input; add -i to forward it");
+        }
+        None => {}
+    }
+    if let Some(limit) = command.timeout {
+        signals::interrupt_after(limit);
+    }
+    Ok(process.wait(&mut Stream(stdio::stdout()), &mut Stream(stdio::stderr())))
+}
+
+/// Whether a person at a terminal has piped or redirected something into cinderbox.
+fn forgot_interactive() -> bool {
+    let kind = || rustix::fs::fstat(stdio::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
+    io::stderr().is_terminal() && matches!(kind(), Ok(FileType::Fifo | FileType::RegularFile))
+}
+
+fn forward_input(mut input: Input) {
+    let mut buffer = vec![0; 256 << 10];
+    loop {
+        match patiently(stdio::stdin(), PollFlags::IN, |stdin| rustix::io::read(stdin, &mut buffer)) {
+            Ok(len) if len > 0 && input.write_all(&buffer[..len]).is_ok() => {}
+            Ok(_) => return,
+            Err(error) => return output::complain(Error::io("read standard input", &error)),
+        }
+    }
+}
+
+/// One of this process's output streams, unbuffered.
+struct Stream(BorrowedFd<'static>);
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        patiently(self.0, PollFlags::OUT, |stream| rustix::io::write(stream, bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Waits for `stream` even if the caller left it non-blocking, but not past the time limit.
+fn patiently(
+    stream: BorrowedFd<'_>,
+    ready: PollFlags,
+    mut call: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        let result = match call(stream) {
+            Err(Errno::AGAIN) => rustix::event::poll(&mut [PollFd::new(&stream, ready)], None).and(Err(Errno::AGAIN)),
+            other => other,
+        };
+        match result {
+            Err(Errno::INTR) if signals::overdue() => return Err(io::ErrorKind::TimedOut.into()),
+            Err(Errno::INTR | Errno::AGAIN) => {}
+            result => return Ok(result?),
+        }
+    }
+}
