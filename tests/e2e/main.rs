@@ -1,0 +1,29 @@
+//! End-to-end tests on real guests. `scripts/test` runs them, with `cinderbox` on the PATH and a ready store.
+
+mod audit;
+mod bad_input;
+mod bench;
+mod clocks;
+mod copy;
+mod disks;
+mod endings;
+mod freshness;
+mod harness;
+mod hosts;
+mod interruptions;
+mod jail;
+mod lasting;
+mod library;
+mod lifetime;
+mod machine;
+mod misbehaviour;
+mod process;
+mod programs;
+mod repeated;
+mod signals;
+mod snapshots;
+mod streams;
+mod templates;
+mod terminal;
+mod tools;
+mod tty;

@@ -1,0 +1,67 @@
+//! `-t`, from a real terminal.
+
+use rustix::process::Signal;
+
+use crate::harness::{Call, Home, Job};
+
+/// Starts `call` with all three streams on a terminal, and returns the terminal's mode from before it.
+fn at_a_terminal(call: Call) -> (Job, String) {
+    let mut job = call.on_terminal().after("exec <&2 >&2; echo waiting; read -r line").spawn();
+    job.expect_on_terminal("waiting");
+    let mode = job.terminal_mode();
+    job.press(b"\n");
+    (job, mode)
+}
+
+#[test]
+fn an_interactive_shell_feels_like_ssh() {
+    let (mut job, mode) = at_a_terminal(Home::shared().run(&["-it", "-e", "PS1=ready>"], &["bash", "--norc"]));
+    job.expect_on_terminal("ready>");
+    job.press(b"echo $TERM $(stty size) $(tty)\r");
+    job.expect_on_terminal("xterm 24 100 /dev/pts/0\r\n");
+    assert_ne!(job.terminal_mode(), mode);
+
+    job.press(b"echo $((6 * 7)); until [ \"$(stty size)\" = '50 132' ]; do sleep 0.1; done; echo resized$?\r");
+    job.expect_on_terminal("42\r\n");
+    job.resize_terminal(50, 132);
+    job.expect_on_terminal("resized0");
+
+    // Ctrl-C and Ctrl-Z reach the foreground job, and the shell goes on.
+    for (key, status) in [(b"\x03", "status 130"), (b"\x1a", "status 148")] {
+        job.press(b"python3 -c 'import time; print(7 * 8); time.sleep(300)'\r");
+        job.expect_on_terminal("56\r\n");
+        job.press(key);
+        job.expect_on_terminal("ready>");
+        job.press(b"echo status $?\r");
+        job.expect_on_terminal(status);
+    }
+    job.press(b"exec sh -c 'exit 3'\r");
+    assert_eq!(job.wait().code(), Some(3));
+    assert_eq!(job.terminal_mode(), mode);
+}
+
+#[test]
+fn the_terminal_is_restored_on_every_ending() {
+    let home = Home::shared();
+    let guest = home.create(&[]);
+    let script = ["sh", "-c", "echo started; read -r line; echo c > /proc/sysrq-trigger"];
+    type End = fn(&mut Job);
+    let endings: [(&[&str], End, i32); 4] = [
+        (&["-it"], |job| job.signal(Signal::TERM), 143),
+        (&["-it"], |job| job.signal(Signal::HUP), 129),
+        (&["-it", "--timeout", "10"], |_| {}, 124),
+        (&["-it"], |job| job.press(b"\r"), 125),
+    ];
+    for (options, end, status) in endings {
+        let (mut job, mode) = at_a_terminal(guest.exec(options, &script));
+        job.expect_on_terminal("started");
+        end(&mut job);
+        assert_eq!(job.wait().code(), Some(status));
+        assert_eq!(job.terminal_mode(), mode, "after status {status}");
+    }
+}
+
+#[test]
+fn a_command_gets_a_terminal_even_if_its_caller_has_none() {
+    assert_eq!(Home::shared().sh(&["-t"], "test -t 0; stty size; echo error >&2").ok(), "24 80\r\nerror\r\n");
+}

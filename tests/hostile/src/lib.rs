@@ -1,0 +1,20 @@
+//! What must hold for any input from a guest or a snapshot. Each public function turns bytes into a scenario, plays it
+//! against the real code and panics if a promise breaks. `fuzz/` and `tests/seeded.rs` supply the bytes.
+
+mod agent;
+mod block;
+#[allow(dead_code, reason = "the devices' own tests use the rest")]
+#[path = "../../../vmm/tests/devices/driver.rs"]
+mod driver;
+mod heap;
+mod input;
+mod rings;
+mod snapshot;
+mod transport;
+mod vsock;
+
+pub use agent::agent;
+pub use block::block;
+pub use snapshot::snapshot;
+pub use transport::transport;
+pub use vsock::vsock;

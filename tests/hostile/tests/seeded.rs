@@ -1,0 +1,38 @@
+//! The fuzz targets on random bytes, the same on every run.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+fn holds(target: fn(&[u8]), cases: u32) {
+    let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let outcome = TestRunner::new(config).run(&prop::collection::vec(any::<u8>(), 0..600), |bytes| {
+        target(&bytes);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn the_block_device_keeps_its_promises_to_any_driver() {
+    holds(cinderbox_hostile::block, 400);
+}
+
+#[test]
+fn the_vsock_device_keeps_its_promises_to_any_driver() {
+    holds(cinderbox_hostile::vsock, 300);
+}
+
+#[test]
+fn the_transport_keeps_its_promises_to_any_driver() {
+    holds(cinderbox_hostile::transport, 400);
+}
+
+#[test]
+fn the_host_keeps_its_promises_whatever_the_agent_sends() {
+    holds(cinderbox_hostile::agent, 900);
+}
+
+#[test]
+fn a_forged_snapshot_is_refused_or_safe_to_use() {
+    holds(cinderbox_hostile::snapshot, 900);
+}
