@@ -1,0 +1,1 @@
+//! Container images: from a registry or an archive into EROFS.
