@@ -128,19 +128,38 @@ fn hide_clone3() -> [sock_filter; 3] {
     [LOAD_NUMBER, skip_unless_equal, fail]
 }
 
+/// Allows `calls` with any arguments, and passes the others on to what follows. It takes one instruction for each
+/// where seccompiler takes five, and the kernel's time to install a filter follows its length.
+fn allow_outright(calls: &[c_long]) -> Vec<sock_filter> {
+    const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+    let jump = |distance: usize| u8::try_from(distance).expect("the lists are short");
+    let load = |offset: u32| sock_filter { code: 0x20, jt: 0, jf: 0, k: offset };
+    let mut program = vec![load(4), sock_filter { code: 0x15, jt: 0, jf: jump(calls.len() + 3), k: AUDIT_ARCH_X86_64 }];
+    program.push(load(0));
+    for (index, &call) in calls.iter().enumerate() {
+        let k = call.try_into().expect("it is small");
+        program.push(sock_filter { code: 0x15, jt: jump(calls.len() - index), jf: 0, k });
+    }
+    let skip_next = sock_filter { code: 0x05, jt: 0, jf: 0, k: 1 };
+    program.extend([skip_next, sock_filter { code: 0x06, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW }]);
+    program
+}
+
 /// Confines the calling thread, and those that it starts, to `stage`.
 pub fn confine(stage: Stage) -> Result<()> {
     // Linux runs a new filter for every system call number, to cache the verdicts, unless it reads more than the
     // number. Loading the instruction pointer first saves that time, which the monitor would never earn back.
     const LOAD_INSTRUCTION_POINTER: sock_filter = sock_filter { code: 0x20, jt: 0, jf: 0, k: 8 };
     const ACTION: &str = "confine the monitor with seccomp";
-    let filter =
-        SeccompFilter::new(allowed(stage), SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64);
-    let mut program = BpfProgram::try_from(filter.host(ACTION)?).host(ACTION)?;
+    let mut checked = allowed(stage);
+    let plain: Vec<c_long> = checked.extract_if(.., |_, rules| rules.is_empty()).map(|(call, _)| call).collect();
+    let filter = SeccompFilter::new(checked, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64);
+    let mut program = vec![LOAD_INSTRUCTION_POINTER];
+    program.extend(allow_outright(&plain));
     if stage == Stage::Setup {
-        program.splice(..0, hide_clone3());
+        program.extend(hide_clone3());
     }
-    program.insert(0, LOAD_INSTRUCTION_POINTER);
+    program.extend(BpfProgram::try_from(filter.host(ACTION)?).host(ACTION)?);
     seccompiler::apply_filter(&program).host(ACTION)
 }
 
