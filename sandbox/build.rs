@@ -1,40 +1,50 @@
-//! Builds the guest's agent as a static binary and packs it into the initramfs that the library carries.
+//! Builds the two static programs that the library carries: the monitor, and the guest's agent in its initramfs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["../guest", "../Cargo.toml"] {
-        println!("cargo::rerun-if-changed={input}");
+    for input in ["guest/src", "guest/protocol/src", "vmm/src", "snapshot/src", "Cargo.toml"] {
+        println!("cargo::rerun-if-changed=../{input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    // Beside the profiles' folders, so that they share one build. The outer cargo holds the lock on theirs.
-    let target_dir = out.ancestors().nth(4).expect("OUT_DIR is PROFILE/build/PACKAGE/out").join("agent-build");
-    let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["build", "--package", "cinderbox-guest", "--profile", "agent", "--target", TARGET, "--target-dir"])
-        .arg(&target_dir)
-        // The guest has no loader, and relocations would only dirty pages at boot.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()
-        .expect("cargo starts");
-    assert!(status.success(), "the agent does not build");
-    let agent = fs::read(target_dir.join(TARGET).join("agent/cinderbox-guest")).expect("cargo built the agent");
+    carry(&out, "monitor", &build(&out, "cinderbox-vmm", "pie"));
 
     let mut initramfs = Vec::new();
     add_entry(&mut initramfs, "dev", 0o040_755, (0, 0), &[]);
     add_entry(&mut initramfs, "dev/console", 0o020_600, (5, 1), &[]);
-    add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &agent);
+    // Relocations would only dirty pages at boot.
+    add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &build(&out, "cinderbox-guest", "static"));
     add_entry(&mut initramfs, "TRAILER!!!", 0, (0, 0), &[]);
-    fs::write(out.join("initramfs"), &initramfs).expect("OUT_DIR is writable");
+    carry(&out, "initramfs", &initramfs);
+}
 
+fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
+    // Beside the profiles' folders, so that they share one build. The outer cargo holds the lock on theirs.
+    let target_dir = out.ancestors().nth(4).expect("OUT_DIR is PROFILE/build/PACKAGE/out").join("carried");
+    let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
+        .args(["build", "--package", package, "--profile", "carried", "--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            format!("-Ctarget-feature=+crt-static\x1f-Crelocation-model={relocation_model}"),
+        )
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo starts");
+    assert!(status.success(), "{package} does not build");
+    fs::read(target_dir.join(TARGET).join("carried").join(package)).expect("cargo built it")
+}
+
+fn carry(out: &Path, name: &str, bytes: &[u8]) {
+    fs::write(out.join(name), bytes).expect("OUT_DIR is writable");
     let mut hasher = DefaultHasher::new();
-    initramfs.hash(&mut hasher);
-    println!("cargo::rustc-env=CINDERBOX_AGENT_HASH={:016x}", hasher.finish());
+    bytes.hash(&mut hasher);
+    println!("cargo::rustc-env=CINDERBOX_{}_HASH={:016x}", name.to_uppercase(), hasher.finish());
 }
 
 /// Appends one file in cpio's "newc" format.

@@ -27,7 +27,8 @@ impl From<Layers> for Jail {
 
 /// Jails a monitor that runs no guest, and describes the result. A missing layer is an error.
 pub fn check() -> Result<String> {
-    let layers = Monitor::spawn(&Command::Probe, &[], Options::default().limits(), false)?.wait(|state| state.jail)?;
+    let layers =
+        Monitor::spawn(None, &Command::Probe, &[], Options::default().limits(), false)?.wait(|state| state.jail)?;
     let all = [
         (layers.not_root, "not root", "start cinderbox as an ordinary user, or map the user 65534 into its namespace"),
         (

@@ -11,13 +11,14 @@
 //!
 //! [`Store::create`] starts a [`Sandbox`] that lasts, which can be saved and forked. `examples/` shows both.
 //!
-//! The store needs a kernel and an image, which [`Store::setup`] builds. Each sandbox's monitor and supervisor are
-//! copies of the calling program, which this library takes over before `main`. So link it into an executable, and not
-//! into a shared library.
+//! The store needs a kernel and an image, which [`Store::setup`] builds. The supervisor of a lasting sandbox
+//! is a copy of the calling program, which this library takes over before `main`. So link it into an executable, and
+//! not into a shared library.
 
 mod agent;
 mod archive;
 mod audit;
+mod carried;
 mod command;
 mod copy;
 mod doctor;

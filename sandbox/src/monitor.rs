@@ -17,7 +17,7 @@ use crate::error::Context;
 use crate::options::Limits;
 use crate::text::Tail;
 use crate::trace::Measurements;
-use crate::{Error, ErrorKind, Result, Usage, helper, lock, printable};
+use crate::{Error, ErrorKind, Result, Store, Usage, helper, lock, printable};
 
 /// Dropping it kills the monitor. Nobody waits for the kernel to take the guest apart: a thread reaps it.
 pub struct Monitor {
@@ -52,8 +52,14 @@ pub struct State {
 
 impl Monitor {
     /// `echo` copies the guest's console to standard error.
-    pub fn spawn(launch: &Command, files: &[BorrowedFd<'_>], limits: Limits, echo: bool) -> Result<Self> {
-        let (child, socket) = helper::spawn(helper::MONITOR).to("start the monitor")?;
+    pub fn spawn(
+        store: Option<&Store>,
+        launch: &Command,
+        files: &[BorrowedFd<'_>],
+        limits: Limits,
+        echo: bool,
+    ) -> Result<Self> {
+        let (child, socket) = helper::spawn_monitor(store).to("start the monitor")?;
         let pid = Pid::from_child(&child);
         let shared =
             Shared { pid, limits, socket, sending: Mutex::default(), state: Mutex::default(), changed: Condvar::new() };

@@ -9,12 +9,12 @@ use std::time::Duration;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::agent::{self, Connection};
+pub use crate::carried::INITRAMFS;
 use crate::error::Context;
 use crate::link::Link;
 use crate::staging::Staging;
 use crate::store::{create_folder, entries};
 pub use crate::template::SETTLING_TIME;
-pub use crate::vm::INITRAMFS;
 use crate::{Command, Error, ErrorKind, Options, Process, Result, Store, Usage, host, image, start, template, vm};
 
 /// A store of its own with another's kernel and default image. It goes when dropped, or else with the next `gc`.

@@ -44,7 +44,7 @@ impl<'a> Template<'a> {
     pub fn find(store: &'a Store, kvm: &'a File, shape: Shape, options: &'a Options) -> Result<Self> {
         let image_folder = image::find(store, options.image_name())?;
         let mut hasher = DefaultHasher::new();
-        (env!("CARGO_PKG_VERSION"), env!("CINDERBOX_AGENT_HASH"), FORMAT_VERSION, vm::command_line(true, true))
+        (env!("CARGO_PKG_VERSION"), crate::carried::INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true))
             .hash(&mut hasher);
         let kernel = start::open_kernel(store, options.kernel.as_deref())?.metadata().to("inspect the kernel")?;
         (kernel.len(), kernel.mtime(), kernel.mtime_nsec()).hash(&mut hasher);

@@ -16,13 +16,11 @@ use cinderbox_vmm::jail;
 use minicbor::bytes::ByteVec;
 
 use crate::agent::{Connection, Stream};
+use crate::carried::INITRAMFS;
 use crate::error::Context;
 use crate::monitor::Monitor;
 use crate::options::{Limits, Watch};
 use crate::{Error, Result, Store, host, lock};
-
-/// The agent, as PID 1.
-pub const INITRAMFS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initramfs"));
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     "console=ttyS0",
@@ -90,13 +88,14 @@ impl Vm {
         let spawn = |shape: Shape, origin: Origin, image: &File, more: Vec<&File>| {
             let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(more).map(AsFd::as_fd).collect();
             let jail = jail::Terms { strict: limits.strict_jail, cpu_time: limits.cpu_time };
-            Monitor::spawn(&Command::Launch(Launch { shape, origin, jail, measure: trace }), &files, limits, console)
+            let launch = Command::Launch(Launch { shape, origin, jail, measure: trace });
+            Monitor::spawn(Some(store), &launch, &files, limits, console)
         };
         match source {
             Source::Boot(boot) => {
                 let Boot { shape, kernel, image, guest, for_template } = *boot;
                 let origin = Origin::Boot { command_line: command_line(for_template, !console) };
-                let monitor = spawn(shape, origin, &image, vec![&kernel])?;
+                let monitor = spawn(shape, origin, &image, vec![&kernel, &INITRAMFS.open(store)?])?;
                 Ok(Self { monitor, shape, guest, booted: true, store: store.clone(), base: Mutex::default() })
             }
             Source::Restore(snapshot, working_set) => {

@@ -1,6 +1,7 @@
 //! Direct kernel boot, by the 64-bit protocol of Linux's `Documentation/arch/x86/boot.rst`.
 
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use cinderbox_snapshot::{PAGE, Shape};
@@ -12,20 +13,30 @@ use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
 use crate::error::{Cause, Context, Result};
-use crate::{layout, mptable};
+use crate::{layout, mptable, to_usize};
 
 /// Flat 64-bit code at selector 0x10, and flat data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
 /// Puts the kernel and all that it expects into memory, and returns its entry point.
-pub fn load(memory: &GuestMemoryMmap, shape: Shape, kernel: File, initramfs: &[u8], command_line: &str) -> Result<u64> {
+pub fn load(
+    memory: &GuestMemoryMmap,
+    shape: Shape,
+    kernel: File,
+    mut initramfs: File,
+    command_line: &str,
+) -> Result<u64> {
     let (entry, kernel_end) = load_kernel(memory, kernel)?;
 
-    let initramfs_len = initramfs.len() as u64;
+    let initramfs_len = initramfs.seek(SeekFrom::End(0)).host("read the agent")?;
     let initramfs_start = shape.memory.min(layout::HOLE.start).saturating_sub(initramfs_len) / PAGE * PAGE;
     if initramfs_start < kernel_end {
         return Err(Cause::Memory.error("the kernel and the agent do not fit the guest's memory"));
     }
+
+    initramfs.rewind().host("read the agent")?;
+    let read = memory.read_exact_volatile_from(GuestAddress(initramfs_start), &mut initramfs, to_usize(initramfs_len));
+    read.host("read the agent")?;
 
     let low = |value: u64| u32::try_from(value).expect("it lies below the hole");
     let mut params = boot_params::default();
@@ -41,8 +52,7 @@ pub fn load(memory: &GuestMemoryMmap, shape: Shape, kernel: File, initramfs: &[u
         params.e820_entries += 1;
     }
 
-    let parts: [(u64, &[u8]); 6] = [
-        (initramfs_start, initramfs),
+    let parts: [(u64, &[u8]); 5] = [
         (layout::GDT, GDT.as_bytes()),
         (layout::BOOT_PARAMS, params.as_slice()),
         (layout::PAGE_TABLES, &identity_map()),

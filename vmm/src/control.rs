@@ -1,4 +1,4 @@
-//! What a supervisor and its monitor say to each other. Both are the same binary, so this is never stored.
+//! What a supervisor and its monitor say to each other. Both come from one build, so this is never stored.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -64,7 +64,7 @@ pub struct Launch {
 
 #[derive(Debug, Encode, Decode)]
 pub enum Origin {
-    /// With the kernel.
+    /// With the kernel and the initramfs.
     #[n(0)]
     Boot {
         #[n(0)]

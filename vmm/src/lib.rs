@@ -7,6 +7,7 @@ mod boot;
 mod bus;
 pub mod control;
 mod cpu;
+mod detach;
 mod error;
 pub mod jail;
 mod layout;
@@ -25,6 +26,7 @@ mod vm;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use detach::detach;
 pub use error::{Cause, Error};
 pub use layout::device_arguments;
 pub use measure::ticks;

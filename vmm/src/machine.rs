@@ -45,7 +45,6 @@ impl Machine {
         kvm: &Kvm,
         mut files: impl Iterator<Item = OwnedFd>,
         pagemap: Pagemap,
-        initramfs: &[u8],
     ) -> Result<(Self, Vcpus, ManuallyDrop<Paused<'static>>)> {
         shape.check().blame(Cause::State, "build the machine")?;
         let (image, private) = (next_file(&mut files)?, next_file(&mut files)?);
@@ -56,7 +55,8 @@ impl Machine {
         let (mut entry, mut base, mut saved, mut ahead) = (0, Contents::default(), None, Prefault::default());
         match origin {
             Origin::Boot { command_line } => {
-                entry = boot::load(memory.guest(), shape, next_file(&mut files)?, initramfs, &command_line)?;
+                let (kernel, initramfs) = (next_file(&mut files)?, next_file(&mut files)?);
+                entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line)?;
                 measure::step("load the kernel");
             }
             Origin::Restore { base: tables, machine, working_set } => {

@@ -22,16 +22,15 @@ const CONTROL: u32 = 3;
 const VSOCK_SOCKETS: u32 = 4;
 
 /// Runs as the whole of a process whose standard input is the control socket, until that socket closes.
-/// A guest that boots gets `initramfs`.
-pub fn main(initramfs: &[u8]) -> ! {
+pub fn main() -> ! {
     // SAFETY: nothing else in this process uses its standard input.
     let socket: &'static UnixStream = Box::leak(Box::new(unsafe { UnixStream::from_raw_fd(0) }));
     report::direct_to(socket);
-    let Err(error) = run(socket, initramfs);
+    let Err(error) = run(socket);
     report::exit(&Event::Failed(error))
 }
 
-fn run(socket: &'static UnixStream, initramfs: &[u8]) -> Result<std::convert::Infallible> {
+fn run(socket: &'static UnixStream) -> Result<std::convert::Infallible> {
     let entered = measure::ticks();
     let pagemap = Pagemap::open().host("open /proc/self/pagemap")?;
     // A second arena would cost each thread a mapping, and system calls that the filters do not allow.
@@ -56,7 +55,7 @@ fn run(socket: &'static UnixStream, initramfs: &[u8]) -> Result<std::convert::In
     let kvm = files.next().ok_or_else(|| Cause::Host.error("/dev/kvm did not arrive"))?;
     // SAFETY: the descriptor is owned, and handed over.
     let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-    let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap, initramfs)?;
+    let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap)?;
     drop(kvm);
 
     let mut events = EventManager::new_with_capacity(8).host("create the event loop")?;

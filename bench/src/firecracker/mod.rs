@@ -47,7 +47,7 @@ impl Firecracker {
         let [binary, initramfs, template] =
             ["firecracker", "initramfs", "firecracker-template"].map(|name| rig.folder().join(name));
         fs::copy(original, &binary).to(&format!("copy {}", original.display()))?;
-        fs::write(&initramfs, rig::INITRAMFS).to("write the initramfs")?;
+        fs::write(&initramfs, rig::INITRAMFS.bytes).to("write the initramfs")?;
         let answer = std::process::Command::new(&binary).arg("--version").output();
         let answer = answer.to(&format!("run {}", original.display()))?.stdout;
         let version = cinderbox_sandbox::printable(&answer).lines().next().unwrap_or_default().to_owned();

@@ -106,7 +106,7 @@ impl Draft<'_> {
         boot: Option<(Guest, File)>,
     ) -> Result<Sandbox> {
         let Self { store, kvm, name, snapshot, parent, terms, console, log } = self;
-        let (mut first_half, socket) = helper::spawn(helper::SUPERVISOR).to("start the supervisor")?;
+        let (mut first_half, socket) = helper::spawn_supervisor().to("start the supervisor")?;
         let _ = first_half.wait();
         let staging = Staging::new(store)?;
         files.into_iter().try_for_each(|file| link(from, &staging.path(), &file))?;
