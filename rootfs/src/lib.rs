@@ -1,1 +1,14 @@
 //! Container images: from a registry or an archive into EROFS.
+
+mod builder;
+mod entry;
+mod erofs;
+mod error;
+mod folder;
+mod layer;
+mod limits;
+mod tree;
+
+pub use builder::Builder;
+pub use error::{Error, ErrorKind, Result};
+pub use limits::Limits;
