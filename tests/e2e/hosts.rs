@@ -84,3 +84,19 @@ fn a_limit_on_file_size_is_explained() {
     let call = home.sh(&[], "head -c 16M /dev/zero > /file; sync; sleep 3000");
     call.after("ulimit -f 2048").finish().failed("file too large", "ulimit -f");
 }
+
+#[test]
+fn a_store_that_forbids_programs_runs_guests() {
+    let mounts = r#"mount --bind "$CINDERBOX_HOME" "$CINDERBOX_HOME"; mount -o remount,bind,noexec "$CINDERBOX_HOME""#;
+    assert_eq!(Home::shared().run(&[], &["echo", "hi"]).after_mounting(mounts).ok(), "hi\n");
+}
+
+#[test]
+fn a_stored_monitor_that_was_cut_short_is_replaced() {
+    let home = Home::with_template();
+    let programs = fs::read_dir(home.root().join("programs")).unwrap().map(|entry| entry.unwrap().path());
+    let monitors: Vec<_> = programs.filter(|path| path.to_str().unwrap().contains("monitor-")).collect();
+    monitors.iter().for_each(|monitor| home.detach(monitor).set_len(8192).unwrap());
+    assert_eq!(home.run(&[], &["echo", "hi"]).ok(), "hi\n");
+    assert!(monitors.iter().any(|monitor| monitor.metadata().unwrap().len() > 8192));
+}

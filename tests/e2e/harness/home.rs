@@ -50,6 +50,7 @@ impl Home {
         let files = job.monitor().open_files();
         let is_in_use = |template: &PathBuf| files.iter().any(|file| file.starts_with(template));
         home.link_files(&shared, &shared.templates().into_iter().find(is_in_use).expect("a template is open"));
+        home.link_files(&shared, &shared.root.join("programs"));
         home
     }
 
