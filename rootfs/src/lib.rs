@@ -7,6 +7,7 @@ mod error;
 mod folder;
 mod layer;
 mod limits;
+pub mod source;
 mod tree;
 
 pub use builder::Builder;

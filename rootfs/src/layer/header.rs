@@ -15,7 +15,7 @@ impl Header {
         summed[CHECKSUM].fill(b' ');
         // Some old writers summed signed bytes.
         let unsigned: i64 = summed.iter().map(|&byte| i64::from(byte)).sum();
-        let signed = || summed.iter().map(|&byte| i64::from(byte.cast_signed())).sum();
+        let signed = || summed.iter().map(|&byte| i64::from(byte.cast_signed())).sum::<i64>();
         match number::<i64>(&bytes[CHECKSUM], "checksum") {
             Ok(stated) if stated == unsigned || stated == signed() => Ok(Self(bytes)),
             _ => Err(Error::malformed("a layer is damaged or no tar archive: a header has the wrong checksum")),
