@@ -8,7 +8,7 @@ use std::time::Duration;
 use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result};
 use clap::{Args, Parser, Subcommand};
 
-use crate::{copy, env_file, snapshots, terminal, units};
+use crate::{copy, env_file, images, snapshots, terminal, units};
 
 /// Run untrusted code in a fresh microVM, in milliseconds
 #[derive(Parser)]
@@ -58,11 +58,14 @@ pub enum Action {
         #[arg(short, long)]
         force: bool,
     },
-    /// Remove dead sandboxes, and what interrupted commands left
+    /// Remove dead sandboxes, outdated templates, and what interrupted commands left
     Gc(Format),
     /// Save sandboxes, and manage what was saved
     #[command(subcommand)]
     Snapshot(snapshots::Action),
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(images::Action),
     /// Build the guest kernel and the default image
     Setup,
     /// Check that this host can run sandboxes
@@ -119,7 +122,7 @@ pub struct Run {
 #[derive(Args)]
 #[command(next_help_heading = "Machine")]
 pub struct Start {
-    /// The image to start from [default: default]
+    /// The image to start from; pulled if the store lacks it [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// The snapshot to start from

@@ -6,6 +6,7 @@
 mod arguments;
 mod copy;
 mod env_file;
+mod images;
 mod output;
 mod run;
 mod sandboxes;
@@ -53,6 +54,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Rm { names, force } => sandboxes::remove(&names, force),
         Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
         Action::Snapshot(action) => snapshots::perform(action),
+        Action::Image(action) => images::perform(action),
         Action::Setup => setup(),
         Action::Doctor(format) => doctor(format.json),
         Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),

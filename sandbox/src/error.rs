@@ -52,6 +52,12 @@ pub enum ErrorKind {
     /// The sandbox has used up its CPU time.
     #[n(8)]
     CpuTimeLimit,
+    /// A registry wants a login, or refused the one that it got.
+    #[n(9)]
+    Denied,
+    /// A registry cannot be reached, or failed. Another try may succeed.
+    #[n(10)]
+    Network,
 }
 
 impl Error {
@@ -122,6 +128,20 @@ impl From<cinderbox_snapshot::Error> for Error {
             cinderbox_snapshot::Error::TooNew(_) => Self::new(ErrorKind::Snapshot, error, "upgrade cinderbox"),
             _ => Self::new(ErrorKind::Snapshot, error, "get a whole copy of it, or save it again"),
         }
+    }
+}
+
+impl From<cinderbox_rootfs::Error> for Error {
+    fn from(error: cinderbox_rootfs::Error) -> Self {
+        use cinderbox_rootfs::ErrorKind as Kind;
+        let kind = match error.kind {
+            Kind::Invalid | Kind::Limit => ErrorKind::Invalid,
+            Kind::NotFound => ErrorKind::NotFound,
+            Kind::Denied => ErrorKind::Denied,
+            Kind::Network => ErrorKind::Network,
+            Kind::Host => ErrorKind::Host,
+        };
+        Self::new(kind, error.message, error.remedy)
     }
 }
 

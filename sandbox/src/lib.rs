@@ -55,6 +55,7 @@ pub use copy::Copied;
 pub use doctor::{Check, Verdict};
 pub use error::{Error, ErrorKind, Result};
 pub use gc::Collected;
+pub use image::{ImageInfo, ImageOptions, ImageProgress};
 pub use jail::Jail;
 pub use lasting::{Logs, Sandbox, SandboxInfo, SandboxState, Settings};
 pub use options::Options;

@@ -15,8 +15,10 @@ use crate::{Error, Result, format_size};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The image to start from; `default` if unset.
+    /// The image to start from; `default` if unset. One that the store lacks is pulled from its registry.
     pub image: Option<String>,
+    /// Refuse an image that the store lacks, and contact no registry.
+    pub no_pull: bool,
     /// The snapshot to start from instead. It fixes the machine: `cpus`, `memory` and `disk` must be unset or equal.
     pub snapshot: Option<String>,
     /// Boot the guest instead of restoring its template.

@@ -72,7 +72,7 @@ pub fn begin<T>(store: &Store, options: &Options, start: impl Fn(&File, Beginnin
     let shape = options.shape()?;
     let kvm = host::open_kvm(options.kernel.is_some())?;
     if options.cold {
-        let folder = image::find(store, options.image_name())?;
+        let folder = image::find_or_pull(store, options)?;
         return start(&kvm, Beginning::Boot(&folder, open_boot(store, &folder, shape, options)?));
     }
     let template = Template::find(store, &kvm, shape, options)?;
@@ -118,7 +118,7 @@ pub fn open_boot(store: &Store, image_folder: &Path, shape: Shape, options: &Opt
         return Err(Error::new(
             ErrorKind::Host,
             format!("the image {} is damaged", info.name),
-            "run `cinderbox setup`",
+            image::remedy(&info.name),
         ));
     }
     let guest = Guest { image: info, protocol: cinderbox_protocol::VERSION, working_sets: Vec::new() };

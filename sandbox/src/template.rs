@@ -1,6 +1,6 @@
 //! Templates: the snapshot of a booted, warmed guest from which every run of one image and shape starts.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -42,19 +42,17 @@ pub struct Template<'a> {
 impl<'a> Template<'a> {
     /// The template for `options`, which may not be built yet. Its place covers everything that shapes it.
     pub fn find(store: &'a Store, kvm: &'a File, shape: Shape, options: &'a Options) -> Result<Self> {
-        let image_folder = image::find(store, options.image_name())?;
-        let mut hasher = DefaultHasher::new();
-        (env!("CARGO_PKG_VERSION"), crate::carried::INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true))
-            .hash(&mut hasher);
         let kernel = start::open_kernel(store, options.kernel.as_deref())?.metadata().to("inspect the kernel")?;
-        (kernel.len(), kernel.mtime(), kernel.mtime_nsec()).hash(&mut hasher);
+        let image_folder = image::find_or_pull(store, options)?;
+        let generation = generation(options.kernel.is_none().then_some(&kernel));
+        let mut hasher = DefaultHasher::new();
         if options.kernel.is_some() {
             // Only `setup` writes the store's kernel. A user's may change and keep its time.
-            (kernel.dev(), kernel.ino(), kernel.ctime(), kernel.ctime_nsec()).hash(&mut hasher);
+            (kernel.len(), kernel.dev(), kernel.ino(), kernel.ctime(), kernel.ctime_nsec()).hash(&mut hasher);
         }
         host::hash_cpu(&mut hasher);
         let Shape { cpus, memory, disk } = shape;
-        let name = format!("templates/{cpus}-{}-{}-{:016x}", memory >> 20, disk >> 20, hasher.finish());
+        let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
         Ok(Self { store, kvm, options, shape, folder: image_folder.join(name), image_folder })
     }
 
@@ -163,13 +161,24 @@ impl<'a> Template<'a> {
     }
 }
 
-/// Removes the templates that were built over a week ago, and returns how many there were. Only the host that made one
-/// can tell whether it is outdated, and one that is still wanted is quickly built again.
+/// The end of a template's name: what this program and the store's kernel, if it is used, put into it.
+fn generation(stores_kernel: Option<&Metadata>) -> String {
+    let mut hasher = DefaultHasher::new();
+    (env!("CARGO_PKG_VERSION"), crate::carried::INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true))
+        .hash(&mut hasher);
+    stores_kernel.map(|kernel| (kernel.len(), kernel.mtime(), kernel.mtime_nsec())).hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// Removes the templates of other versions and of replaced kernels, and returns how many there were. Those over a week
+/// old go too: their host or their user's kernel may be gone, and one that is still wanted is quickly built again.
 pub fn remove_old(store: &Store) -> Result<usize> {
     const WEEK: Duration = Duration::from_secs(7 * 86_400);
+    let current = [generation(None), generation(store.kernel().metadata().ok().as_ref())];
     let is_old = |folder: &PathBuf| {
+        let is_current = current.iter().any(|generation| folder.to_string_lossy().ends_with(generation));
         let built = folder.join(STATE_FILE).metadata().and_then(|state| state.modified());
-        built.is_ok_and(|built| built.elapsed().is_ok_and(|age| age > WEEK))
+        built.is_ok_and(|built| !is_current || built.elapsed().is_ok_and(|age| age > WEEK))
     };
     let mut removed = 0;
     for image in entries(&store.root().join("images"))? {

@@ -1,18 +1,26 @@
 //! Images in the store: `images/ID` holds one with its templates, and `tags/NAME` is a link to that.
 
+mod convert;
+mod list;
+
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cinderbox_rootfs::source::Reference;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
+pub use convert::{ImageOptions, ImageProgress, find_or_pull};
+pub use list::ImageInfo;
 
 use crate::error::Context;
 use crate::staging::{self, Staging};
-use crate::store::{entries, open_lock};
+use crate::store::{check_name, entries, open_lock};
 use crate::{Error, ErrorKind, Result, Store, host};
 
 pub const DEFAULT: &str = "default";
 const INFO_FILE: &str = "info";
+/// The digest of what the image was made from, if that has one.
+const DIGEST_FILE: &str = "digest";
 
 /// The folder of the image that has `name` now. What is in it never changes, even if the name moves on.
 pub fn find(store: &Store, name: &str) -> Result<PathBuf> {
@@ -20,7 +28,7 @@ pub fn find(store: &Store, name: &str) -> Result<PathBuf> {
     match fs::read_link(&tag) {
         Ok(target) => Ok(store.root().join("images").join(target.file_name().unwrap_or_default())),
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename) => {
-            let remedy = if name == DEFAULT { "build it with `cinderbox setup`" } else { "leave out --image" };
+            let remedy = remedy(name);
             Err(Error::new(
                 ErrorKind::NotFound,
                 format!("there is no image {name} in {}", store.root().display()),
@@ -29,6 +37,42 @@ pub fn find(store: &Store, name: &str) -> Result<PathBuf> {
         }
         Err(error) => Err(error).on("read", &tag),
     }
+}
+
+/// How to get the image `name` anew.
+pub fn remedy(name: &str) -> &'static str {
+    if shortest(name) == DEFAULT { "build it with `cinderbox setup`" } else { "pull or import it again" }
+}
+
+/// The spelling of `name` that all equivalent ones share.
+fn shortest(name: &str) -> String {
+    if name == DEFAULT {
+        return name.into();
+    }
+    Reference::parse(name).map_or_else(|_| name.into(), |reference| reference.to_string())
+}
+
+/// An image may have a registry's kind of name, or a sandbox's.
+fn new_name(name: &str) -> Result<String> {
+    if check_name("image", name).is_err() {
+        Reference::parse(name)?;
+    }
+    let name = shortest(name);
+    if escape(&name).len() > 255 {
+        return Err(Error::invalid("the image's name is too long", "use at most 255 characters, with each / as 3"));
+    }
+    Ok(name)
+}
+
+fn digest(folder: &Path) -> Option<String> {
+    fs::read_to_string(folder.join(DIGEST_FILE)).ok()
+}
+
+/// Whether the image `name` was made from `wanted`, and still has its length.
+fn is_current(store: &Store, name: &str, wanted: &str) -> bool {
+    let Ok(folder) = find(store, name) else { return false };
+    let len = folder.join(IMAGE_FILE).metadata().map(|file| file.len()).ok();
+    digest(&folder).is_some_and(|digest| digest == wanted) && info(&folder).is_ok_and(|info| Some(info.len) == len)
 }
 
 pub fn info(folder: &Path) -> Result<Image> {
@@ -45,6 +89,10 @@ pub fn install(store: &Store, staging: &Staging, mut info: Image) -> Result<()> 
     fs::write(&info_path, minicbor::to_vec(&info).expect("a Vec accepts every write")).on("write", &info_path)?;
 
     let _turn = lock(store)?;
+    // The same image again must not cost its templates.
+    if digest(&staging.path()).is_some_and(|digest| is_current(store, &info.name, &digest)) {
+        return Ok(());
+    }
     let id = host::random_name();
     staging.publish(&store.root().join("images").join(&id))?;
     let (new_tag, tag) = (staging.path().with_file_name("tag"), tag(store, &info.name));
@@ -79,10 +127,14 @@ fn lock(store: &Store) -> Result<File> {
 }
 
 pub fn tag(store: &Store, name: &str) -> PathBuf {
+    store.root().join("tags").join(escape(&shortest(name)))
+}
+
+fn escape(name: &str) -> String {
     let escape =
         |(index, byte): (usize, u8)| match byte.is_ascii_alphanumeric() || index > 0 && b"._-:@".contains(&byte) {
             true => char::from(byte).to_string(),
             false => format!("%{byte:02x}"),
         };
-    store.root().join("tags").join(name.bytes().enumerate().map(escape).collect::<String>())
+    name.bytes().enumerate().map(escape).collect()
 }

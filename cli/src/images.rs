@@ -1,0 +1,99 @@
+//! The commands on images.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use cinderbox_sandbox::{Error, ErrorKind, ImageInfo, ImageOptions, Result, Store, format_size};
+use clap::Subcommand;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::arguments::Format;
+use crate::output;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Get an image from its registry, or refresh it
+    Pull {
+        /// [HOST[:PORT]/]NAME[:TAG][@DIGEST]
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Use no TLS; a registry on loopback does not need this
+        #[arg(long)]
+        plain_http: bool,
+    },
+    /// Store an OCI layout or archive, the output of `docker save`, a root tarball or a folder; - is standard input
+    Import { path: PathBuf, name: String },
+    /// List images, and the disk space that they use
+    #[command(alias = "list")]
+    Ls(Format),
+    /// Remove images and their templates; sandboxes and snapshots stay whole
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+pub fn perform(action: Action) -> Result<u8> {
+    let store = Store::open()?;
+    match action {
+        Action::Pull { reference, plain_http } => with_bar(|mut options| {
+            options.plain_http = plain_http;
+            store.pull_image(&reference, &options)
+        })?,
+        Action::Import { path, name } if path == Path::new("-") => {
+            if io::stdin().is_terminal() {
+                let remedy = "pipe an archive in, or name a file";
+                return Err(Error::new(ErrorKind::Invalid, "an image cannot come from a terminal", remedy));
+            }
+            with_bar(|options| store.import_image_from(io::stdin(), &name, &options))?;
+        }
+        Action::Import { path, name } => with_bar(|options| store.import_image(&path, &name, &options))?,
+        Action::Ls(format) => list(&store, format)?,
+        Action::Rm { names } => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
+    }
+    Ok(0)
+}
+
+/// Shows the progress of `work` on a terminal, and then prints the image's name.
+fn with_bar(work: impl FnOnce(ImageOptions) -> Result<ImageInfo>) -> Result<()> {
+    let mut options = ImageOptions::default();
+    if !io::stderr().is_terminal() {
+        return output::print(work(options)?.name);
+    }
+    let bar = ProgressBar::new_spinner();
+    bar.enable_steady_tick(Duration::from_millis(100));
+    let shown = bar.clone();
+    options.on_progress(move |progress| {
+        let (step, done) = match progress.downloaded_bytes {
+            bytes if bytes > 0 && Some(bytes) < progress.total_bytes => ("downloading", bytes),
+            _ => ("converting", progress.converted_bytes),
+        };
+        if shown.message() != step {
+            let template = match progress.total_bytes {
+                Some(_) => "{msg:11} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}",
+                None => "{spinner} {msg} {bytes}, {bytes_per_sec}",
+            };
+            shown.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+            shown.set_length(progress.total_bytes.unwrap_or(0));
+            shown.set_message(step);
+        }
+        shown.set_position(done);
+    });
+    let image = work(options);
+    bar.finish_and_clear();
+    output::print(image?.name)
+}
+
+fn list(store: &Store, format: Format) -> Result<()> {
+    let images = store.images()?;
+    if format.json {
+        return output::print_json(&images);
+    }
+    let rows = images.into_iter().map(|info| {
+        let hex = info.digest.as_ref().and_then(|digest| digest.split(':').nth(1)).unwrap_or("-");
+        let [image, templates] = [info.image_bytes, info.template_bytes].map(format_size);
+        [info.name, format!("{hex:.12}"), image, templates, output::age(info.stored_at)]
+    });
+    output::print_table(["NAME", "DIGEST", "SIZE", "TEMPLATES", "AGE"], rows)
+}
