@@ -8,7 +8,7 @@ use std::io::{self, IoSlice, Read, Write};
 use std::ops::Range;
 
 use crate::contents::chunks;
-use crate::{Contents, LayerWriter, PAGE, Piece, Result, Shape, Space, byte_len, malformed};
+use crate::{Contents, LayerWriter, PAGE, Piece, Result, Shape, Space, ZERO_PAGE, byte_len, malformed};
 
 const END: u64 = 0;
 const MEMORY: u64 = 1;
@@ -21,13 +21,12 @@ const SHORTEST_GAP: u64 = 16;
 /// Sends `bytes`, which are whole pages from page `start` on.
 pub fn send(to: &mut impl Write, space: Space, start: u64, bytes: &[u8]) -> io::Result<()> {
     let kind = if space == Space::Memory { MEMORY } else { DISK };
-    let zero_page = vec![0; byte_len(1)];
     let send_data = |to: &mut dyn Write, pages: Range<u64>| match pages.is_empty() {
         true => Ok(()),
         false => record(to, kind, start + pages.start, pages.end - pages.start, slice(bytes, pages)),
     };
     let mut sent = 0;
-    for zeros in runs(bytes.chunks_exact(byte_len(1)).map(|page| page == zero_page)) {
+    for zeros in runs(bytes.chunks_exact(byte_len(1)).map(|page| page == ZERO_PAGE)) {
         if zeros.end - zeros.start >= SHORTEST_GAP {
             send_data(to, sent..zeros.start)?;
             record(to, kind | ZEROS, start + zeros.start, zeros.end - zeros.start, &[])?;
@@ -71,10 +70,13 @@ pub fn receive(from: &mut impl Read, shape: Shape, base: &Contents, mut writer: 
             continue;
         }
         for chunk in chunks(start..end) {
-            new.resize(byte_len(chunk.end - chunk.start), 0);
-            from.read_exact(&mut new)?;
+            let len = byte_len(chunk.end - chunk.start);
+            // They never shrink, so that no byte is cleared twice.
+            new.resize(new.len().max(len), 0);
             old.resize(new.len(), 0);
-            base.read(space, chunk.start, &mut old)?;
+            let (new, old) = (&mut new[..len], &mut old[..len]);
+            from.read_exact(new)?;
+            base.read(space, chunk.start, old)?;
             let differs = new.chunks_exact(byte_len(1)).zip(old.chunks_exact(byte_len(1))).map(|(new, old)| new != old);
             for run in runs(differs) {
                 let pages = chunk.start + run.start..chunk.start + run.end;
@@ -82,7 +84,7 @@ pub fn receive(from: &mut impl Read, shape: Shape, base: &Contents, mut writer: 
                     changes.push(base.copy(space, gap, &mut writer)?);
                 }
                 changes.push(Piece { pages, source: Some(writer.position()) });
-                writer.append(slice(&new, run))?;
+                writer.append(slice(new, run))?;
             }
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use crate::{Layer, LayerId, LayerWriter, PAGE, Piece, Result, Shape, Table, byte_len};
+use crate::{Layer, LayerId, LayerWriter, PAGE, Piece, Result, Shape, Table, ZERO_PAGE, byte_len};
 
 /// Pages moved at a time. It bounds every buffer in this crate.
 pub(crate) const CHUNK_PAGES: u64 = 64;
@@ -76,7 +76,6 @@ impl Contents {
     pub(crate) fn copy(&self, space: Space, pages: Range<u64>, writer: &mut LayerWriter) -> io::Result<Piece> {
         let source = Some(writer.position());
         let mut buffer = vec![0; byte_len(CHUNK_PAGES.min(pages.end - pages.start))];
-        let zero_page = vec![0; byte_len(1)];
         // Memory gets no holes: on tmpfs, touching a mapped one takes space, and fails if there is none.
         let sparse = space == Space::Disk;
         for piece in self.table(space).pieces(pages.clone()) {
@@ -88,7 +87,7 @@ impl Contents {
                 let bytes = &mut buffer[..byte_len(chunk.end - chunk.start)];
                 self.read(space, chunk.start, bytes)?;
                 // The holes that an earlier compaction left stay holes.
-                match sparse && bytes.chunks_exact(zero_page.len()).all(|page| page == zero_page) {
+                match sparse && bytes.chunks_exact(ZERO_PAGE.len()).all(|page| page == ZERO_PAGE) {
                     true => writer.append_zeros(chunk.end - chunk.start)?,
                     false => writer.append(bytes)?,
                 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use minicbor::{Decode, Encode};
 
-use crate::{PAGE, byte_len};
+use crate::{PAGE, ZERO_PAGE};
 
 pub(crate) const PREFIX: &str = "layer-";
 const BATCH: usize = 64 << 10;
@@ -75,8 +75,7 @@ impl LayerWriter {
     /// Appends zeros, as a hole.
     pub fn append_zeros(&mut self, pages: u64) -> io::Result<()> {
         self.flush()?;
-        let zeros = vec![0; byte_len(1)];
-        (0..pages).for_each(|_| self.crc.update(&zeros));
+        (0..pages).for_each(|_| self.crc.update(&ZERO_PAGE));
         self.pages += pages;
         Ok(())
     }

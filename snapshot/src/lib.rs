@@ -30,6 +30,8 @@ pub const FORMAT_VERSION: u32 = 1;
 /// The unit of every table, in bytes: a page of memory and a block of disk alike.
 pub const PAGE: u64 = 4096;
 
+static ZERO_PAGE: [u8; 4096] = [0; _];
+
 /// The pages in a huge page of 2 MiB.
 pub const HUGE_PAGES: u64 = 512;
 
