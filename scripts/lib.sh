@@ -155,7 +155,7 @@ make_launcher() {
 
 # Builds a test target of cinderbox-tests and prints the program's path.
 build_tests() {
-  cargo_here test --profile e2e --locked -p cinderbox-tests --test "$1" --no-run --message-format=json-render-diagnostics |
+  cargo_here test --locked --workspace --test "$1" --no-run --message-format=json-render-diagnostics |
     sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
