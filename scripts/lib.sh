@@ -9,6 +9,9 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/cinderbox
 binary=${CARGO_TARGET_DIR:-$repo/target}/x86_64-unknown-linux-gnu/release/cinderbox
 # Tests make further stores beside this one.
 store=$cache/stores/default
+# Programs that are unpacked rather than installed.
+tools=$cache/tools
+PATH=$PATH:$tools
 # The program that is to run on the counted clock, if any.
 counted=
 
@@ -16,8 +19,14 @@ counted=
 build_needs=(
   gcc:gcc /usr/include/stdio.h:libc6-dev curl:curl flock:util-linux
   make:make flex:flex bison:bison bc:bc perl:perl xz:xz-utils /usr/include/gelf.h:libelf-dev
-  mmdebstrap:mmdebstrap mkfs.erofs:erofs-utils fakeroot:fakeroot e2fsck:e2fsprogs
-  /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring
+)
+# Without apt, the default image comes from a registry instead.
+image_needs=(mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring)
+((EUID == 0)) || image_needs+=(newuidmap:uidmap fakechroot:fakechroot fakeroot:fakeroot)
+# shellcheck disable=SC2034 # For the scripts that run tests.
+test_needs=(
+  e2fsck:e2fsprogs fsck.erofs:erofs-utils umoci:umoci skopeo:skopeo docker-registry:docker-registry
+  htpasswd:apache2-utils
 )
 emulator_needs=(
   qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs
@@ -42,8 +51,17 @@ as_root() {
   fi </dev/null >&2
 }
 
+# Debian's package would start a registry on every interface, now and at each boot. So only its program is taken.
+unpack_registry() (
+  say "Unpacking docker-registry into $tools..."
+  mkdir -p "$tools"
+  work=$(mktemp -d "$tools/.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+  cd "$work" && apt-get download -qq docker-registry >&2 && dpkg-deb --extract ./*.deb . && mv usr/bin/docker-registry "$tools"
+)
+
 install_packages() {
-  local need missing=()
+  local need missing=() packages=()
   for need; do
     have "${need%:*}" || missing+=("${need#*:}")
   done
@@ -52,8 +70,16 @@ install_packages() {
   say "Installing ${missing[*]}..."
   # One unreachable third-party source fails the update, though the others may well have been read.
   as_root apt-get update -qq || true
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" ||
-    die "apt could not install ${missing[*]}. Resolve its error above and try again."
+  for need in "${missing[@]}"; do
+    if [[ $need == docker-registry ]]; then
+      unpack_registry || die "apt could not download docker-registry. Resolve its error above and try again."
+    else
+      packages+=("$need")
+    fi
+  done
+  ((${#packages[@]})) || return 0
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${packages[@]}" ||
+    die "apt could not install ${packages[*]}. Resolve its error above and try again."
 }
 
 rust_is_recent() { have cargo && [[ $(cargo --version 2>/dev/null) =~ \ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 95)); }
@@ -92,7 +118,7 @@ set_up() {
   [[ $(uname -sm) == "Linux x86_64" ]] || die "cinderbox runs only on x86-64 Linux, and this is $(uname -sm)."
   emulate=$(kvm_obstacle)
   [[ ! $counted ]] || emulate="The counted clock was asked for"
-  if ((EUID != 0)); then needs+=(newuidmap:uidmap fakechroot:fakechroot); fi
+  if have apt-get && [[ ! ${CINDERBOX_DEFAULT_IMAGE:-} ]]; then needs+=("${image_needs[@]}"); fi
   if [[ $emulate ]]; then
     needs+=("${emulator_needs[@]}")
     # Debian's two BusyBox packages install the same command.

@@ -3,9 +3,11 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use cinderbox_rootfs::Builder;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::error::Context;
@@ -20,6 +22,8 @@ const KERNEL: Recipe = &[
     ("guest.config", include_str!("../../kernel-config/guest.config")),
 ];
 const IMAGE: Recipe = &[("build-default", include_str!("../../rootfs/build-default"))];
+/// Beside the default image: what it was made from, and its stamp.
+const ORIGIN_FILE: &str = "origin";
 
 impl Store {
     /// Puts the guest kernel and the default image into the store, and builds them first unless they are in the
@@ -27,7 +31,7 @@ impl Store {
     pub fn setup(&self) -> Result<()> {
         staging::sweep(self)?;
         self.install_kernel(&self.build("the guest kernel", KERNEL)?)?;
-        self.install_default_image(&self.build("the default image", IMAGE)?)
+        self.convert_default_image(&self.build("the default image", IMAGE)?)
     }
 
     /// Returns the file that the recipe built.
@@ -46,7 +50,7 @@ impl Store {
     }
 
     fn install_kernel(&self, built: &Path) -> Result<()> {
-        if is_copy(built, &self.kernel()) {
+        if stamp(built).is_some() && stamp(built) == stamp(&self.kernel()) {
             return Ok(());
         }
         let staging = Staging::new(self)?;
@@ -56,15 +60,44 @@ impl Store {
         fs::rename(&copy, self.kernel()).on("create", &self.kernel())
     }
 
-    fn install_default_image(&self, built: &Path) -> Result<()> {
-        let installed = image::find(self, image::DEFAULT);
-        if installed.is_ok_and(|folder| is_copy(built, &folder.join(IMAGE_FILE)) && image::info(&folder).is_ok()) {
+    fn convert_default_image(&self, tarball: &Path) -> Result<()> {
+        let origin = format!("{} {:?} {}", tarball.display(), stamp(tarball), env!("CARGO_PKG_VERSION"));
+        self.install_default_image(&origin, |builder, _| {
+            builder.add_layer(&mut File::open(tarball).on("open", tarball)?).map_err(|error| {
+                let remedy = format!("remove {}, and run `cinderbox setup` again", tarball.display());
+                match error.kind {
+                    cinderbox_rootfs::ErrorKind::Invalid => Error::new(ErrorKind::Host, error.message, remedy),
+                    _ => Error::new(ErrorKind::Host, error.message, error.remedy),
+                }
+            })?;
+            Ok(Image::default())
+        })
+    }
+
+    /// Does nothing if the default image came from `origin` and is untouched. `fill` gets a folder for its own use.
+    fn install_default_image(
+        &self,
+        origin: &str,
+        fill: impl FnOnce(&mut Builder, &Path) -> Result<Image>,
+    ) -> Result<()> {
+        let record = |folder: &Path| format!("{origin}\n{:?}\n", stamp(&folder.join(IMAGE_FILE)));
+        let is_current = |folder: PathBuf| {
+            fs::read_to_string(folder.join(ORIGIN_FILE)).is_ok_and(|found| found == record(&folder))
+                && image::info(&folder).is_ok()
+        };
+        if image::find(self, image::DEFAULT).is_ok_and(is_current) {
             return Ok(());
         }
         let staging = Staging::new(self)?;
-        copy_with_time(built, &staging.path().join(IMAGE_FILE))?;
-        let (env, command) = (vec!["LANG=C.UTF-8".into()], vec!["bash".into()]);
-        image::install(self, &staging, Image { name: image::DEFAULT.into(), env, command, ..Image::default() })
+        let (folder, path) = (staging.path(), staging.path().join(IMAGE_FILE));
+        let mut builder = Builder::new(File::create_new(&path).on("create", &path)?);
+        let mut info = fill(&mut builder, &folder)?;
+        builder.finish().map_err(|error| Error::new(ErrorKind::Host, error.message, error.remedy))?;
+        fs::write(folder.join(ORIGIN_FILE), record(&folder)).on("write to", &folder)?;
+        if !info.env.iter().any(|variable| variable.starts_with("LANG=")) {
+            info.env.push("LANG=C.UTF-8".into());
+        }
+        image::install(self, &staging, Image { name: image::DEFAULT.into(), command: vec!["bash".into()], ..info })
     }
 }
 
@@ -74,9 +107,7 @@ fn copy_with_time(from: &Path, to: &Path) -> Result<()> {
     File::open(to).and_then(|copy| copy.set_modified(modified).and_then(|()| copy.sync_all())).on("write", to)
 }
 
-/// Whole seconds, because not every file system keeps more.
-fn is_copy(original: &Path, copy: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let stamp = |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.len(), metadata.mtime()));
-    stamp(original).is_some() && stamp(original) == stamp(copy)
+/// A file's length and time. Whole seconds, because not every file system keeps more.
+fn stamp(path: &Path) -> Option<(u64, i64)> {
+    fs::metadata(path).ok().map(|metadata| (metadata.len(), metadata.mtime()))
 }
