@@ -39,6 +39,11 @@ impl Reference {
         let library = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
         Ok(Self { registry, repository: format!("{library}{path}"), tag: tag.into(), digest })
     }
+
+    /// Where its registry answers.
+    pub(super) fn server(&self) -> &str {
+        if self.registry == DOCKER_HUB { "registry-1.docker.io" } else { &self.registry }
+    }
 }
 
 impl Display for Reference {
@@ -117,7 +122,8 @@ mod tests {
                 assert_eq!((&*ours.registry, &*ours.repository), (theirs.registry(), theirs.repository()));
             }
         }
-        assert_eq!(Reference::parse("[::1]:5000/x").unwrap().registry, "[::1]:5000");
+        assert_eq!(Reference::parse("[::1]:5000/x").unwrap().server(), "[::1]:5000");
+        assert_eq!(Reference::parse("x").unwrap().server(), "registry-1.docker.io");
     }
 
     #[test]

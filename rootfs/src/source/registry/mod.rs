@@ -17,7 +17,6 @@ use reqwest::{Client, Method, Request, RequestBuilder, Response, StatusCode, Url
 use tokio::sync::Mutex;
 pub use transport::use_built_in_resolver;
 
-use super::reference::DOCKER_HUB;
 use super::{Reference, invalid};
 use crate::Result;
 use credentials::Login;
@@ -62,7 +61,7 @@ struct Session {
 
 impl Registry {
     pub async fn connect(reference: &Reference, settings: Settings) -> Result<Self> {
-        let host = if reference.registry == DOCKER_HUB { "registry-1.docker.io" } else { &reference.registry };
+        let host = reference.server();
         let url = |scheme: &str| {
             let url = Url::parse(&format!("{scheme}://{host}/v2/"));
             url.map_err(|_| invalid(format!("{host} is no host name or address"), "check the image's name"))
