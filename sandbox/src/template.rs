@@ -42,8 +42,8 @@ pub struct Template<'a> {
 impl<'a> Template<'a> {
     /// The template for `options`, which may not be built yet. Its place covers everything that shapes it.
     pub fn find(store: &'a Store, kvm: &'a File, shape: Shape, options: &'a Options) -> Result<Self> {
-        let kernel = start::open_kernel(store, options.kernel.as_deref())?.metadata().to("inspect the kernel")?;
         let image_folder = image::find_or_pull(store, options)?;
+        let kernel = start::open_kernel(store, options.kernel.as_deref())?.metadata().to("inspect the kernel")?;
         let generation = generation(options.kernel.is_none().then_some(&kernel));
         let mut hasher = DefaultHasher::new();
         if options.kernel.is_some() {
