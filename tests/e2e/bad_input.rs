@@ -131,6 +131,7 @@ fn a_report_that_cannot_be_written_is_refused_before_the_command_runs() {
 
 #[test]
 fn an_unknown_image_is_refused() {
+    // A name that a registry could have would be looked for on Docker Hub.
     run(&["--image", "../kernel"], &["true"]).finish().failed("no image ../kernel", "--image");
 }
 

@@ -10,6 +10,7 @@ mod endings;
 mod freshness;
 mod harness;
 mod hosts;
+mod images;
 mod interruptions;
 mod jail;
 mod lasting;
@@ -17,6 +18,9 @@ mod library;
 mod lifetime;
 mod machine;
 mod misbehaviour;
+#[allow(dead_code, reason = "the native tests use the rest")]
+#[path = "../fixtures/oci.rs"]
+mod oci;
 mod process;
 mod programs;
 mod repeated;
