@@ -113,7 +113,7 @@ impl<'a> Template<'a> {
         Ok(())
     }
 
-    /// Also returns the programs for which to record working sets: those that the image has, and always the first.
+    /// Also returns the programs for which to record working sets: the first, and those that the image has.
     fn boot_and_save(&self, folder: &Path) -> Result<(Manifest, Vec<&'static [&'static str]>)> {
         self.options.progress("building the template: booting");
         let source = Source::Boot(start::open_boot(self.store, &self.image_folder, self.shape, self.options)?);
@@ -128,11 +128,15 @@ impl<'a> Template<'a> {
         };
         let mut programs = Vec::new();
         for argv in PROGRAMS {
-            if warm(argv)?.status == 0 || programs.is_empty() {
-                programs.push(argv);
+            match warm(argv) {
+                // The image's USER or WORKDIR lets nothing start, but a run may replace them.
+                Err(error) if error.kind() == ErrorKind::Invalid => break,
+                report => programs.extend((report?.status == 0 || programs.is_empty()).then_some(argv)),
             }
         }
-        warm(FLUSH)?;
+        if !programs.is_empty() {
+            warm(FLUSH)?;
+        }
         std::thread::sleep(SETTLING_TIME);
 
         self.options.progress("building the template: saving it");

@@ -1,6 +1,6 @@
 //! Guests from container images. `cli/tests/images` covers pulling and importing themselves.
 //!
-//! Every name here is on loopback, so that no other registry is ever asked.
+//! Every name here is on loopback or is `default`, so that no other registry is ever asked.
 
 use std::fs;
 
@@ -99,4 +99,14 @@ fn one_static_file_runs_under_a_local_name_and_its_templates_are_collected_when_
     // As when `setup` replaces the kernel.
     drop(home.detach(&home.kernel()));
     assert_eq!(template_bytes(), 0);
+}
+
+#[test]
+fn flags_rescue_an_image_whose_user_does_not_exist() {
+    let (home, scratch) = (Home::without_templates(), Scratch::new());
+    let layout = Layout(scratch.path("layout"));
+    layout.add("1", [Layer::new().file("probe", probe(&scratch, &["-static"]))], &["--config.user", "gone"]);
+    home.cinderbox(&["image", "import", &layout.0, "default"]).ok();
+    home.run(&[], &["/probe"]).finish().failed("no user \"gone\"", "-u");
+    assert_eq!(home.run(&["-u", "5"], &["/probe"]).ok(), "run 1 as 5:0 in / with nothing:");
 }
