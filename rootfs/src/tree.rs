@@ -44,6 +44,8 @@ pub struct Folder {
     children: BTreeMap<Box<[u8]>, Child>,
     /// Nothing below is older than this layer, so repeated markers need not search again.
     cleared_in: u32,
+    /// The last layer that had an entry for the folder itself.
+    described_in: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +105,9 @@ impl Tree {
             Some(old) => (old.status, old.xattrs) = (node.status, node.xattrs),
             None => self.nodes.push(node),
         }
+        if let Content::Folder(folder) = &mut self.nodes[id].content {
+            folder.described_in = self.layer;
+        }
         Ok(())
     }
 
@@ -135,7 +140,10 @@ impl Tree {
         let Content::Folder(folder) = &mut self.nodes[parent].content else { return Ok(()) };
         match folder.children.get(name).copied() {
             _ if marker == OPAQUE => self.clear(parent),
-            Some(child) if child.layer == layer => self.clear(child.node),
+            Some(child) if child.layer == layer => {
+                self.forget_status(parent, child.node);
+                self.clear(child.node);
+            }
             _ => drop(folder.children.remove(name)),
         }
         Ok(())
@@ -156,12 +164,22 @@ impl Tree {
                 && mem::replace(&mut folder.cleared_in, self.layer) != self.layer
             {
                 folder.children.retain(|_, child| child.layer == self.layer);
+                let first = pending.len();
                 pending.extend(folder.children.values().map(|child| child.node));
+                pending[first..].iter().for_each(|&child| self.forget_status(id, child));
             }
         }
     }
 
-    fn find(&self, path: &[&[u8]]) -> Result<Option<NodeId>> {
+    /// A hidden folder that this layer only implies becomes what it would be had the marker come first.
+    fn forget_status(&mut self, parent: NodeId, id: NodeId) {
+        if self.folder(id).is_some_and(|folder| folder.described_in != self.layer) {
+            let implied = implied_folder(self.nodes[parent].status);
+            (self.nodes[id].status, self.nodes[id].xattrs) = (implied.status, implied.xattrs);
+        }
+    }
+
+    pub fn find(&self, path: &[&[u8]]) -> Result<Option<NodeId>> {
         Ok(self.resolve(path)?.last().map_or(Some(ROOT), |step| step.1))
     }
 
@@ -208,6 +226,9 @@ impl Tree {
         }
         let mut parent = ROOT;
         for (name, found) in steps {
+            // A lower layer's file gives way, as the entry that removes or replaces it may be yet to come.
+            let is_own = || self.folder(parent).is_some_and(|folder| folder.children[&*name].layer == self.layer);
+            let found = found.filter(|&id| self.folder(id).is_some() || is_own());
             let id = found.unwrap_or(self.nodes.len());
             if found.is_none() {
                 budget.spend_file(name.len())?;
