@@ -1,13 +1,20 @@
-//! What must hold for any input from a guest or a snapshot. Each public function turns bytes into a scenario, plays it
-//! against the real code and panics if a promise breaks. `fuzz/` and `tests/seeded.rs` supply the bytes.
+//! What must hold for any input from a guest, a snapshot or an image. Each public function turns bytes into a scenario,
+//! plays it against the real code and panics if a promise breaks.
+//! `fuzz/` and `tests/seeded.rs` supply the bytes.
 
 mod agent;
 mod block;
 #[allow(dead_code, reason = "the devices' own tests use the rest")]
 #[path = "../../../vmm/tests/devices/driver.rs"]
 mod driver;
+#[path = "../../fixtures/erofs.rs"]
+mod erofs;
 mod heap;
 mod input;
+#[allow(dead_code, reason = "the writer's own tests use the rest")]
+#[path = "../../fixtures/items.rs"]
+mod items;
+mod layers;
 mod rings;
 mod snapshot;
 mod transport;
@@ -15,6 +22,7 @@ mod vsock;
 
 pub use agent::agent;
 pub use block::block;
+pub use layers::layers;
 pub use snapshot::snapshot;
 pub use transport::transport;
 pub use vsock::vsock;

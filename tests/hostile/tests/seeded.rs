@@ -36,3 +36,8 @@ fn the_host_keeps_its_promises_whatever_the_agent_sends() {
 fn a_forged_snapshot_is_refused_or_safe_to_use() {
     holds(cinderbox_hostile::snapshot, 900);
 }
+
+#[test]
+fn any_layers_are_refused_or_become_a_sound_image() {
+    holds(cinderbox_hostile::layers, 3000);
+}
