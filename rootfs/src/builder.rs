@@ -6,15 +6,18 @@ use std::path::Path;
 
 use rustix::fs::FileType;
 
-use crate::entry::{Entry, Kind};
+use crate::entry::{Entry, Kind, Status};
 use crate::erofs::{self, Spool};
 use crate::limits::{Budget, MAX_PATH, exceeded};
 use crate::tree::{self, Content, Node, Tree};
 use crate::{Error, Limits, Result, folder, layer};
 
+/// For a file that is read back, which is then held in memory.
+const MAX_READ: u64 = 4 << 20;
+
 /// Turns layers into an uncompressed EROFS image. After an error, the output is of no use.
 pub struct Builder {
-    tree: Tree,
+    pub(crate) tree: Tree,
     spool: Spool,
     budget: Budget,
 }
@@ -51,7 +54,17 @@ impl Builder {
         erofs::finish(self.tree, self.spool)
     }
 
-    fn add(&mut self, entry: &Entry, data: &mut dyn Read) -> Result<()> {
+    /// The regular file that `path` leads to in the layers so far.
+    pub(crate) fn read_file(&mut self, path: &[u8]) -> Result<Option<(Status, Vec<u8>)>> {
+        let node = self.tree.find(&tree::split(path)?)?.map(|id| &self.tree.nodes[id]);
+        let Some(Node { status, content: Content::File(stored), .. }) = node else { return Ok(None) };
+        if stored.size > MAX_READ {
+            return Err(exceeded(format!("it is larger than {} MiB", MAX_READ >> 20)));
+        }
+        Ok(Some((*status, self.spool.load(stored)?)))
+    }
+
+    pub(crate) fn add(&mut self, entry: &Entry, data: &mut dyn Read) -> Result<()> {
         let path = tree::split(&entry.path)?;
         let xattrs = erofs::encode_xattrs(entry)?;
         let mut held = path.last().map_or(0, |name| name.len()) + xattrs.len();

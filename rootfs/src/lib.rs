@@ -1,5 +1,6 @@
 //! Container images: from a registry or an archive into EROFS.
 
+mod accounts;
 mod builder;
 mod entry;
 mod erofs;

@@ -2,12 +2,15 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
+use std::{env, thread};
 
 use cinderbox_rootfs::Builder;
+use cinderbox_rootfs::source::{Config, Reference, Remote, Work};
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::error::Context;
@@ -24,29 +27,32 @@ const KERNEL: Recipe = &[
 const IMAGE: Recipe = &[("build-default", include_str!("../../rootfs/build-default"))];
 /// Beside the default image: what it was made from, and its stamp.
 const ORIGIN_FILE: &str = "origin";
+/// With this status, a recipe prints the packages that it lacks.
+const LACKS_TOOLS: i32 = 69;
+const REFERENCE_VARIABLE: &str = "CINDERBOX_DEFAULT_IMAGE";
+/// Debian 12 too, and with the same programs as the recipe's image.
+const PUBLIC_IMAGE: &str = "python:3.12-bookworm";
 
 impl Store {
     /// Puts the guest kernel and the default image into the store, and builds them first unless they are in the
     /// user's cache. The builds take minutes, and write their progress to standard error.
+    ///
+    /// The image comes from a registry instead if Debian's tools are missing, or `CINDERBOX_DEFAULT_IMAGE` names one.
     pub fn setup(&self) -> Result<()> {
         staging::sweep(self)?;
-        self.install_kernel(&self.build("the guest kernel", KERNEL)?)?;
-        self.convert_default_image(&self.build("the default image", IMAGE)?)
+        self.install_kernel(&built("the guest kernel", &self.follow(KERNEL)?)?)?;
+        match env::var_os(REFERENCE_VARIABLE).filter(|reference| !reference.is_empty()) {
+            Some(reference) => self.pull_default_image(&reference.to_string_lossy(), REFERENCE_VARIABLE),
+            None => self.build_default_image(IMAGE, PUBLIC_IMAGE),
+        }
     }
 
-    /// Returns the file that the recipe built.
-    fn build(&self, what: &str, recipe: Recipe) -> Result<PathBuf> {
+    fn follow(&self, recipe: Recipe) -> Result<Output> {
         let staging = Staging::new(self)?;
         for (name, text) in recipe {
             fs::write(staging.path().join(name), text).on("write to", &staging.path())?;
         }
-        let mut bash = Command::new("bash");
-        let output = bash.arg(staging.path().join(recipe[0].0)).stderr(Stdio::inherit()).output().to("start bash")?;
-        if !output.status.success() {
-            let remedy = "mend what the lines above name, and run `cinderbox setup` again";
-            return Err(Error::new(ErrorKind::Host, format!("cannot build {what}"), remedy));
-        }
-        Ok(OsStr::from_bytes(output.stdout.trim_ascii_end()).into())
+        Command::new("bash").arg(staging.path().join(recipe[0].0)).stderr(Stdio::inherit()).output().to("start bash")
     }
 
     fn install_kernel(&self, built: &Path) -> Result<()> {
@@ -60,18 +66,43 @@ impl Store {
         fs::rename(&copy, self.kernel()).on("create", &self.kernel())
     }
 
-    fn convert_default_image(&self, tarball: &Path) -> Result<()> {
+    fn build_default_image(&self, recipe: Recipe, fallback: &str) -> Result<()> {
+        let output = self.follow(recipe)?;
+        if output.status.code() == Some(LACKS_TOOLS) {
+            let packages = String::from_utf8_lossy(output.stdout.trim_ascii_end());
+            return self.pull_default_image(fallback, &format!("building it needs Debian's {packages}"));
+        }
+        let tarball = &built("the default image", &output)?;
         let origin = format!("{} {:?} {}", tarball.display(), stamp(tarball), env!("CARGO_PKG_VERSION"));
         self.install_default_image(&origin, |builder, _| {
-            builder.add_layer(&mut File::open(tarball).on("open", tarball)?).map_err(|error| {
-                let remedy = format!("remove {}, and run `cinderbox setup` again", tarball.display());
-                match error.kind {
-                    cinderbox_rootfs::ErrorKind::Invalid => Error::new(ErrorKind::Host, error.message, remedy),
-                    _ => Error::new(ErrorKind::Host, error.message, error.remedy),
+            match builder.add_layer(&mut File::open(tarball).on("open", tarball)?).map_err(Error::from) {
+                Err(error) if error.kind() == ErrorKind::Invalid => {
+                    Err(error.with_remedy(format!("remove {}, and run `cinderbox setup` again", tarball.display())))
                 }
-            })?;
-            Ok(Image::default())
+                outcome => outcome.map(|()| Image::default()),
+            }
         })
+    }
+
+    /// Asks the registry nothing if the image came from `reference` already.
+    fn pull_default_image(&self, reference: &str, reason: &str) -> Result<()> {
+        let pull = || {
+            let reference = Reference::parse(reference)?;
+            self.install_default_image(&reference.to_string(), |builder, folder| {
+                let _ = writeln!(io::stderr(), "Pulling {reference} as the default image...");
+                let remote = Remote::resolve(&reference, Default::default())?;
+                let Config { env, user, workdir, .. } = remote.add_to(builder, &Work::new(folder, &|_| {}))?;
+                builder.add_user("user", 1000)?;
+                Ok(Image { env, user, workdir, ..Image::default() })
+            })
+        };
+        // The caller's thread may belong to an async runtime, in which no other can start.
+        let pulled = thread::scope(|scope| {
+            let puller = thread::Builder::new().name("pull".into()).spawn_scoped(scope, pull).to("start a thread")?;
+            puller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        pulled
+            .map_err(|error| error.prefixed(format_args!("cannot pull {reference:?} as the default image ({reason})")))
     }
 
     /// Does nothing if the default image came from `origin` and is untouched. `fill` gets a folder for its own use.
@@ -92,13 +123,22 @@ impl Store {
         let (folder, path) = (staging.path(), staging.path().join(IMAGE_FILE));
         let mut builder = Builder::new(File::create_new(&path).on("create", &path)?);
         let mut info = fill(&mut builder, &folder)?;
-        builder.finish().map_err(|error| Error::new(ErrorKind::Host, error.message, error.remedy))?;
+        builder.finish()?;
         fs::write(folder.join(ORIGIN_FILE), record(&folder)).on("write to", &folder)?;
         if !info.env.iter().any(|variable| variable.starts_with("LANG=")) {
             info.env.push("LANG=C.UTF-8".into());
         }
         image::install(self, &staging, Image { name: image::DEFAULT.into(), command: vec!["bash".into()], ..info })
     }
+}
+
+/// The file that a recipe built.
+fn built(what: &str, output: &Output) -> Result<PathBuf> {
+    if !output.status.success() {
+        let remedy = "mend what the lines above name, and run `cinderbox setup` again";
+        return Err(Error::new(ErrorKind::Host, format!("cannot build {what}"), remedy));
+    }
+    Ok(OsStr::from_bytes(output.stdout.trim_ascii_end()).into())
 }
 
 fn copy_with_time(from: &Path, to: &Path) -> Result<()> {
@@ -110,4 +150,22 @@ fn copy_with_time(from: &Path, to: &Path) -> Result<()> {
 /// A file's length and time. Whole seconds, because not every file system keeps more.
 fn stamp(path: &Path) -> Option<(u64, i64)> {
     fs::metadata(path).ok().map(|metadata| (metadata.len(), metadata.mtime()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The real recipe runs with an empty cache and no program but `sha256sum`. The fallback is no reference, so that
+    /// the pull ends before it reaches any host.
+    #[test]
+    fn without_debians_tools_the_image_comes_from_a_registry() {
+        const BARE: &str = r#"cd "${0%/*}"; ln -s "$(type -P sha256sum)" .
+            XDG_CACHE_HOME=$PWD PATH=$PWD exec "$BASH" build-default"#;
+        const RECIPE: Recipe = &[("bare", BARE), IMAGE[0]];
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::at(folder.path()).unwrap();
+        let error = store.build_default_image(RECIPE, "no reference").unwrap_err().to_string();
+        assert!(error.contains("cannot pull \"no reference\"") && error.contains("Debian's mmdebstrap"), "{error}");
+    }
 }

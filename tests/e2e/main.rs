@@ -5,13 +5,18 @@ mod bad_input;
 mod bench;
 mod clocks;
 mod copy;
+mod default_image;
 mod disks;
 mod endings;
 mod freshness;
 mod harness;
 mod hosts;
+mod image_trees;
 mod images;
 mod interruptions;
+#[allow(dead_code, reason = "the native tests use the rest")]
+#[path = "../fixtures/items.rs"]
+mod items;
 mod jail;
 mod lasting;
 mod library;

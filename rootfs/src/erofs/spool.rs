@@ -85,19 +85,29 @@ impl Spool {
         self.append_from(&mut io::repeat(0), position - self.position())
     }
 
+    pub fn load(&mut self, stored: &Stored) -> Result<Vec<u8>> {
+        Ok([self.read_back(stored.position, stored.size - u64::from(stored.tail))?, self.tail(stored)?].concat())
+    }
+
     pub fn append_tail(&mut self, stored: &Stored) -> Result<()> {
-        let mut tail = vec![0; stored.tail.into()];
-        match self.batch_positions.get(stored.batch as usize) {
-            Some(batch) => {
-                let position = batch + u64::from(stored.offset_in_batch);
-                if position + u64::from(stored.tail) > self.flushed {
-                    self.flush()?;
-                }
-                self.file.read_exact_at(&mut tail, position).map_err(cannot_write)?;
-            }
-            None => tail.copy_from_slice(&self.batch[stored.offset_in_batch as usize..][..stored.tail.into()]),
-        }
+        let tail = self.tail(stored)?;
         self.append(&tail)
+    }
+
+    fn tail(&mut self, stored: &Stored) -> Result<Vec<u8>> {
+        match self.batch_positions.get(stored.batch as usize) {
+            Some(batch) => self.read_back(batch + u64::from(stored.offset_in_batch), stored.tail.into()),
+            None => Ok(self.batch[stored.offset_in_batch as usize..][..stored.tail.into()].to_vec()),
+        }
+    }
+
+    fn read_back(&mut self, position: u64, len: u64) -> Result<Vec<u8>> {
+        if position + len > self.flushed {
+            self.flush()?;
+        }
+        let mut bytes = vec![0; narrow(len)];
+        self.file.read_exact_at(&mut bytes, position).map_err(cannot_write)?;
+        Ok(bytes)
     }
 
     /// `moves` are in order, lead towards the start, and together cover the image from its second block to `len`.

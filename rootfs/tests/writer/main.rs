@@ -1,5 +1,6 @@
 //! From layers to EROFS. Every image passes fsck.erofs, which `scripts/test` installs, and a reader of the tests' own.
 
+mod accounts;
 mod contents;
 #[path = "../../../tests/fixtures/erofs.rs"]
 mod erofs;
