@@ -54,6 +54,12 @@ impl Builder {
         erofs::finish(self.tree, self.spool)
     }
 
+    /// Like `mkdir -p`, but where a file or a loop of links is in the way, nothing happens.
+    pub(crate) fn make_folder(&mut self, path: &[u8]) -> Result<()> {
+        let path = tree::split(path)?;
+        self.tree.make_folder(&path, &mut self.budget)
+    }
+
     /// The regular file that `path` leads to in the layers so far.
     pub(crate) fn read_file(&mut self, path: &[u8]) -> Result<Option<(Status, Vec<u8>)>> {
         let node = self.tree.find(&tree::split(path)?)?.map(|id| &self.tree.nodes[id]);

@@ -111,6 +111,15 @@ impl Tree {
         Ok(())
     }
 
+    /// Adds the folders that `path` lacks, and replaces nothing.
+    pub fn make_folder(&mut self, path: &[&[u8]], budget: &mut Budget) -> Result<()> {
+        let is_free = |step: &(&[u8], Option<NodeId>)| step.1.is_none_or(|id| self.folder(id).is_some());
+        if self.resolve(path).is_ok_and(|steps| steps.iter().all(is_free)) {
+            self.make_parents(path, b"", budget)?;
+        }
+        Ok(())
+    }
+
     /// Gives a further name to what is at `target` now.
     pub fn link(&mut self, path: &[&[u8]], target: &[u8], budget: &mut Budget) -> Result<()> {
         let found = match split(target)?.split_last() {

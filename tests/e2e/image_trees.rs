@@ -51,6 +51,7 @@ fn rules() -> [Vec<Item>; 2] {
     let mut lower: Vec<_> = folders.map(|name| folder(format!("rules/{name}"))).into();
     lower.extend(files.map(|name| file(format!("rules/{name}"), pattern(name.len(), 5000))));
     lower.extend([hard_link("rules/second", "rules/first"), symlink("rules/alias", "/rules/real")]);
+    lower.push(symlink("rules/was-link", "real"));
     let upper = vec![
         file("rules/.wh.gone", ""),
         file("rules/.wh.removed", ""),
@@ -67,6 +68,8 @@ fn rules() -> [Vec<Item>; 2] {
         file("rules/both", "new"),
         file("rules/.wh.both", ""),
         file("rules/alias/through", "new"),
+        file("rules/was-link/early", "new"),
+        folder("rules/was-link"),
         file("../rules/climbed", "new"),
     ];
     [lower, upper]
@@ -133,7 +136,7 @@ fn the_guests_tree_equals_what_umoci_unpacks() {
         assert_eq!((header, records), (&expected[path].0, &expected[path].1), "{path}");
         assert!(*contents == expected[path].2, "{path}");
     }
-    assert_eq!(found.len(), kinds().len() + sizes().len() + 17);
+    assert_eq!(found.len(), kinds().len() + sizes().len() + 19);
     for (path, record) in [("kinds/ping", "security.capability"), ("kinds/shared/", "system.posix_acl_default")] {
         assert!(found[path].1.concat().contains(record), "{:?}", found[path].1);
     }

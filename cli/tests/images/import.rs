@@ -1,6 +1,7 @@
 //! Importing, listing and removing.
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::process::Command;
 
 use crate::harness::{World, ok};
@@ -85,6 +86,7 @@ fn equivalent_names_are_one_image_which_is_listed_with_its_templates_and_removed
     ok(&mut world.cinderbox(&["image", "rm", "index.docker.io/python:3.12"]));
     assert_eq!((folder.exists(), world.images().len()), (false, 1));
     world.refuses(&mut world.cinderbox(&["image", "rm", "python:3.12"]), "no image python:3.12", "image ls");
+    world.refuses(&mut world.cinderbox(&["image", "rm", ""]), "name is empty", "image ls");
 }
 
 #[test]
@@ -103,6 +105,8 @@ fn what_is_no_whole_image_is_refused() {
     world.layout.copy("1", &format!("docker-archive:{}", world.path("saved")), &[]);
     let mut saved = fs::read(world.path("saved")).unwrap();
     refuses(&saved[..300_000], "cut short", "whole copy");
+    let first_file = tar::Archive::new(&saved[..]).entries().unwrap().next().unwrap().unwrap().size();
+    refuses(&saved[..512 + usize::try_from(first_file).unwrap().next_multiple_of(512)], "cut short", "whole copy");
     saved[300_000] ^= 1;
     refuses(&saved, "layer 1 has the wrong digest", "damaged");
 
@@ -118,6 +122,10 @@ fn what_is_no_whole_image_is_refused() {
     bomb.set_cksum();
     refuses(bomb.as_bytes(), "more than 128 GiB", "limit");
 
+    fs::create_dir(world.path("empty")).unwrap();
+    world.refuses(&mut import(&world, &world.path("empty"), "it"), "empty folder", "mounted");
+    world.layout.copy("1", &format!("dir:{}", world.path("dir")), &[]);
+    world.refuses(&mut import(&world, &world.path("dir"), "it"), "dir: format", "skopeo copy");
     world.refuses(&mut import(&world, &world.path("absent"), "it"), "no such file", "check the path");
     world.refuses(&mut import(&world, &world.layout.0, "../it"), "cannot name an image", "NAME");
     world.refuses(&mut import(&world, &world.path(""), "it"), "holds the store", "CINDERBOX_HOME");
@@ -127,4 +135,26 @@ fn what_is_no_whole_image_is_refused() {
     world.refuses(&mut import(&world, &world.layout.0, "it"), "layer 1 has the wrong digest", "damaged");
     fs::remove_file(layer).unwrap();
     world.refuses(&mut import(&world, &world.layout.0, "it"), "is missing", "whole copy");
+}
+
+#[test]
+fn a_workdir_is_made_where_the_layers_lead_and_replaces_nothing() {
+    let world = World::new();
+    let link = |layer: Layer, path, to: &str| layer.entry(tar::EntryType::Symlink, path, to.as_bytes(), |_| {});
+    for (tag, workdir, made) in [
+        ("linked", "/link/a/b", Some("real/a/b")),
+        ("dangling", "/dangling", Some("absent")),
+        ("removed", "/gone", Some("gone")),
+        ("file", "/real/file/a", None),
+        ("loop", "/loop/a", None),
+    ] {
+        let lower = link(link(link(Layer::new(), "link", "real"), "dangling", "absent"), "loop", "loop");
+        let layers = [lower.file("real/file", "kept").folder("gone"), Layer::new().file(".wh.gone", "")];
+        world.layout.add(tag, layers, &["--config.workingdir", workdir]);
+        let image = world.image_folder(&ok(&mut import(&world, &world.layout.0, tag))).join("image");
+        let root = world.path(tag);
+        tool("fsck.erofs", &[&format!("--extract={root}"), image.to_str().unwrap()]);
+        assert!(made.is_none_or(|path| Path::new(&root).join(path).is_dir()), "{tag}");
+        assert_eq!(fs::read(format!("{root}/link/file")).unwrap(), b"kept", "{tag}");
+    }
 }

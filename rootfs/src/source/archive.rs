@@ -22,6 +22,7 @@ pub struct Archive<'a> {
     len: u64,
     rest: Option<Stream<'a>>,
     members: HashMap<String, Member>,
+    has_strays: bool,
 }
 
 enum Member {
@@ -31,11 +32,17 @@ enum Member {
 
 impl<'a> Archive<'a> {
     pub fn in_file(Section { file, len, .. }: Section) -> Self {
-        Self { file, len, rest: None, members: HashMap::new() }
+        Self { file, len, rest: None, members: HashMap::new(), has_strays: false }
     }
 
     pub fn in_stream(stream: Stream<'a>, work: &Work) -> Result<Self> {
-        Ok(Self { file: Arc::new(work.scratch_file()?), len: 0, rest: Some(stream), members: HashMap::new() })
+        Ok(Self {
+            file: Arc::new(work.scratch_file()?),
+            len: 0,
+            rest: Some(stream),
+            members: HashMap::new(),
+            has_strays: false,
+        })
     }
 
     /// Notes where its files are, unless it turns out to be a root.
@@ -72,7 +79,7 @@ impl<'a> Archive<'a> {
         if let Some(failure) = tar.into_inner().failure {
             return Err(failure);
         }
-        self.members = members;
+        (self.members, self.has_strays) = (members, strays > 0);
         match scanned {
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge => Err(too_large()),
             _ if entries == 0 => Err(invalid(
@@ -93,6 +100,11 @@ impl<'a> Archive<'a> {
             }
         }
         None
+    }
+
+    /// Whether it has files named after digests, and nothing that an archive of an image would not have.
+    pub fn has_only_blobs(&self) -> bool {
+        !self.has_strays && self.members.keys().any(|path| path.split('/').any(is_hash))
     }
 
     /// All of it, from the start.
@@ -118,8 +130,11 @@ impl<'a> Archive<'a> {
 
 fn belongs_to_image(path: &str) -> bool {
     let top = path.split('/').nth(1).unwrap_or_default();
-    let is_hash = top.trim_start_matches("sha256:").bytes().take_while(u8::is_ascii_hexdigit).count() >= 64;
-    is_hash || ["", "blobs", "oci-layout", "index.json", "manifest.json", "repositories"].contains(&top)
+    is_hash(top) || ["", "blobs", "oci-layout", "index.json", "manifest.json", "repositories"].contains(&top)
+}
+
+fn is_hash(name: &str) -> bool {
+    name.trim_start_matches("sha256:").bytes().take_while(u8::is_ascii_hexdigit).count() >= 64
 }
 
 fn too_large() -> Error {

@@ -73,18 +73,10 @@ impl Config {
         Ok(config)
     }
 
-    /// A WORKDIR need not be in any layer. It goes below them all, so that whatever they have there wins.
+    /// A WORKDIR need not be in any layer. Call this after the last one.
     pub(super) fn add_workdir(&self, builder: &mut Builder) -> Result<()> {
-        let Some(path) = self.workdir.as_deref().filter(|path| *path != "/") else { return Ok(()) };
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(tar::EntryType::Directory);
-        header.set_mode(0o755);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_size(0);
-        let mut layer = tar::Builder::new(Vec::new());
-        let layer = layer.append_data(&mut header, &path[1..], std::io::empty()).and_then(|()| layer.into_inner());
-        builder.add_layer(&mut &layer.map_err(|_| damaged("its WORKDIR is not a path"))?[..])
+        let Some(path) = self.workdir.as_deref().map(str::as_bytes) else { return Ok(()) };
+        builder.make_folder(path).map_err(|error| error.at(path))
     }
 }
 

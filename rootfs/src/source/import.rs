@@ -46,6 +46,9 @@ pub fn import_path(path: &Path, name: &str, builder: &mut Builder, work: &Work) 
     if metadata.is_dir() {
         return match Files::Folder(path).import(name, builder, work)? {
             Some(imported) => Ok(imported),
+            None if fs::read_dir(path).map_err(failed)?.next().is_none() => {
+                Err(invalid("it is an empty folder", "check the path, and that its file system is mounted"))
+            }
             None => builder.add_folder(path).map(|()| Imported::default()),
         };
     }
@@ -70,6 +73,10 @@ fn import_archive(mut archive: Archive, name: &str, builder: &mut Builder, work:
     if let Some(imported) = Files::Archive(&archive).import(name, builder, work)? {
         return Ok(imported);
     }
+    // `docker save` writes its manifest last, so this is what a cut between two files leaves.
+    if archive.has_only_blobs() {
+        return Err(damaged("it has an image's layers, but is cut short or has no valid manifest"));
+    }
     let counted = Counted(archive.into_stream(), |len| work.advance(|progress| progress.converted += len));
     stream::read_ahead(Box::new(counted), |tar| {
         builder.add_layer(tar)?;
@@ -88,6 +95,12 @@ impl Files<'_> {
         let (imported, layers) = match saved.filter(|saved| !saved.is_empty()) {
             Some(saved) => self.docker_image(&saved, name)?,
             None if self.open("oci-layout").is_ok() => self.oci_image(name)?,
+            None if self.read("version").is_ok_and(|text| text.starts_with(b"Directory Transport")) => {
+                return Err(invalid(
+                    "it has skopeo's dir: format",
+                    "convert it: skopeo copy dir:FOLDER oci:LAYOUT:TAG",
+                ));
+            }
             None => return Ok(None),
         };
         let mut total = 0u64;
@@ -95,10 +108,10 @@ impl Files<'_> {
             total = total.saturating_add(self.open(path)?.len);
         }
         work.advance(|progress| progress.total = Some(total));
-        imported.config.add_workdir(builder)?;
         for (index, (path, check)) in layers.iter().enumerate() {
             layer::add(builder, index, self.open(path)?, check, work)?;
         }
+        imported.config.add_workdir(builder)?;
         Ok(Some(imported))
     }
 

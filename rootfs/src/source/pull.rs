@@ -47,7 +47,6 @@ impl Remote {
             return Err(Error::new(ErrorKind::Limit, message, "use a smaller image"));
         }
         work.advance(|progress| progress.total = Some(self.manifest.size()));
-        config.add_workdir(builder)?;
         thread::scope(|scope| {
             let (sender, arrivals) = mpsc::channel();
             // Leaving this scope ends the downloads.
@@ -70,7 +69,7 @@ impl Remote {
                 };
                 layer::add(builder, index, layer, &Check::Done, work)?;
             }
-            Ok(config)
+            config.add_workdir(builder).map(|()| config)
         })
     }
 
