@@ -37,7 +37,7 @@ pub enum Action {
 pub fn perform(action: Action) -> Result<u8> {
     let store = Store::open()?;
     match action {
-        Action::Pull { reference, plain_http } => with_bar(|mut options| {
+        Action::Pull { reference, plain_http } => store_one(|mut options| {
             options.plain_http = plain_http;
             store.pull_image(&reference, &options)
         })?,
@@ -46,23 +46,31 @@ pub fn perform(action: Action) -> Result<u8> {
                 let remedy = "pipe an archive in, or name a file";
                 return Err(Error::new(ErrorKind::Invalid, "an image cannot come from a terminal", remedy));
             }
-            with_bar(|options| store.import_image_from(io::stdin(), &name, &options))?;
+            store_one(|options| store.import_image_from(io::stdin(), &name, &options))?;
         }
-        Action::Import { path, name } => with_bar(|options| store.import_image(&path, &name, &options))?,
+        Action::Import { path, name } => store_one(|options| store.import_image(&path, &name, &options))?,
         Action::Ls(format) => list(&store, format)?,
         Action::Rm { names } => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
     }
     Ok(0)
 }
 
-/// Shows the progress of `work` on a terminal, and then prints the image's name.
-fn with_bar(work: impl FnOnce(ImageOptions) -> Result<ImageInfo>) -> Result<()> {
+/// Does `work`, with a spinner until it makes progress, and then prints the image's name.
+fn store_one(work: impl FnOnce(ImageOptions) -> Result<ImageInfo>) -> Result<()> {
+    let image = with_bar(|options, bar| {
+        bar.enable_steady_tick(Duration::from_millis(100));
+        work(options)
+    })?;
+    output::print(image.name)
+}
+
+/// Shows the progress of `work` on a terminal. Nothing is drawn before there is some.
+pub fn with_bar<T>(work: impl FnOnce(ImageOptions, &ProgressBar) -> Result<T>) -> Result<T> {
     let mut options = ImageOptions::default();
     if !io::stderr().is_terminal() {
-        return output::print(work(options)?.name);
+        return work(options, &ProgressBar::hidden());
     }
     let bar = ProgressBar::new_spinner();
-    bar.enable_steady_tick(Duration::from_millis(100));
     let shown = bar.clone();
     options.on_progress(move |progress| {
         let (step, done) = match progress.downloaded_bytes {
@@ -80,9 +88,9 @@ fn with_bar(work: impl FnOnce(ImageOptions) -> Result<ImageInfo>) -> Result<()> 
         }
         shown.set_position(done);
     });
-    let image = work(options);
+    let outcome = work(options, &bar);
     bar.finish_and_clear();
-    output::print(image?.name)
+    outcome
 }
 
 fn list(store: &Store, format: Format) -> Result<()> {

@@ -69,7 +69,7 @@ fn for_each(names: &[String], work: impl Fn(&str) -> Result<()>) -> u8 {
 
 fn setup() -> Result<u8> {
     let store = Store::open()?;
-    store.setup()?;
+    images::with_bar(|options, _| store.setup(&options))?;
     output::print(format_args!("the kernel and the default image are in {}", store.root().display()))?;
     Ok(0)
 }

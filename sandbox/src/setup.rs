@@ -1,5 +1,6 @@
 //! Builds the guest kernel and the default image, from recipes that travel inside the library.
 
+use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,15 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::{env, thread};
 
 use cinderbox_rootfs::Builder;
-use cinderbox_rootfs::source::{Config, Reference, Remote, Work};
+use cinderbox_rootfs::source::{Imported, Reference, Remote, Work};
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::error::Context;
 use crate::staging::{self, Staging};
-use crate::{Error, ErrorKind, Result, Store, image};
+use crate::{Error, ErrorKind, ImageOptions, Result, Store, image};
 
 /// A script, and the files that it expects beside it.
 type Recipe = &'static [(&'static str, &'static str)];
@@ -38,12 +38,13 @@ impl Store {
     /// user's cache. The builds take minutes, and write their progress to standard error.
     ///
     /// The image comes from a registry instead if Debian's tools are missing, or `CINDERBOX_DEFAULT_IMAGE` names one.
-    pub fn setup(&self) -> Result<()> {
+    /// `options` are for that pull.
+    pub fn setup(&self, options: &ImageOptions) -> Result<()> {
         staging::sweep(self)?;
         self.install_kernel(&built("the guest kernel", &self.follow(KERNEL)?)?)?;
         match env::var_os(REFERENCE_VARIABLE).filter(|reference| !reference.is_empty()) {
-            Some(reference) => self.pull_default_image(&reference.to_string_lossy(), REFERENCE_VARIABLE),
-            None => self.build_default_image(IMAGE, PUBLIC_IMAGE),
+            Some(reference) => self.pull_default_image(&reference.to_string_lossy(), REFERENCE_VARIABLE, options),
+            None => self.build_default_image(IMAGE, PUBLIC_IMAGE, options),
         }
     }
 
@@ -66,50 +67,46 @@ impl Store {
         fs::rename(&copy, self.kernel()).on("create", &self.kernel())
     }
 
-    fn build_default_image(&self, recipe: Recipe, fallback: &str) -> Result<()> {
+    fn build_default_image(&self, recipe: Recipe, fallback: &str, options: &ImageOptions) -> Result<()> {
         let output = self.follow(recipe)?;
         if output.status.code() == Some(LACKS_TOOLS) {
             let packages = String::from_utf8_lossy(output.stdout.trim_ascii_end());
-            return self.pull_default_image(fallback, &format!("building it needs Debian's {packages}"));
+            return self.pull_default_image(fallback, &format!("building it needs Debian's {packages}"), options);
         }
         let tarball = &built("the default image", &output)?;
         let origin = format!("{} {:?} {}", tarball.display(), stamp(tarball), env!("CARGO_PKG_VERSION"));
-        self.install_default_image(&origin, |builder, _| {
+        self.install_default_image(&origin, options, |builder, _| {
             match builder.add_layer(&mut File::open(tarball).on("open", tarball)?).map_err(Error::from) {
                 Err(error) if error.kind() == ErrorKind::Invalid => {
                     Err(error.with_remedy(format!("remove {}, and run `cinderbox setup` again", tarball.display())))
                 }
-                outcome => outcome.map(|()| Image::default()),
+                outcome => outcome.map(|()| Imported::default()),
             }
         })
     }
 
     /// Asks the registry nothing if the image came from `reference` already.
-    fn pull_default_image(&self, reference: &str, reason: &str) -> Result<()> {
-        let pull = || {
+    fn pull_default_image(&self, reference: &str, reason: &str, options: &ImageOptions) -> Result<()> {
+        let pulled = image::outside_any_runtime(|| {
             let reference = Reference::parse(reference)?;
-            self.install_default_image(&reference.to_string(), |builder, folder| {
+            self.install_default_image(&reference.to_string(), options, |builder, work| {
                 let _ = writeln!(io::stderr(), "Pulling {reference} as the default image...");
-                let remote = Remote::resolve(&reference, Default::default())?;
-                let Config { env, user, workdir, .. } = remote.add_to(builder, &Work::new(folder, &|_| {}))?;
+                let config = Remote::resolve(&reference, options.registry_settings())?.add_to(builder, work)?;
                 builder.add_user("user", 1000)?;
-                Ok(Image { env, user, workdir, ..Image::default() })
+                // With its user added, it is not what the registry's digest stands for.
+                Ok(Imported { config, digest: None })
             })
-        };
-        // The caller's thread may belong to an async runtime, in which no other can start.
-        let pulled = thread::scope(|scope| {
-            let puller = thread::Builder::new().name("pull".into()).spawn_scoped(scope, pull).to("start a thread")?;
-            puller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         pulled
             .map_err(|error| error.prefixed(format_args!("cannot pull {reference:?} as the default image ({reason})")))
     }
 
-    /// Does nothing if the default image came from `origin` and is untouched. `fill` gets a folder for its own use.
+    /// Does nothing if the default image came from `origin` and is untouched.
     fn install_default_image(
         &self,
         origin: &str,
-        fill: impl FnOnce(&mut Builder, &Path) -> Result<Image>,
+        options: &ImageOptions,
+        fill: impl FnOnce(&mut Builder, &Work) -> Result<Imported>,
     ) -> Result<()> {
         let record = |folder: &Path| format!("{origin}\n{:?}\n", stamp(&folder.join(IMAGE_FILE)));
         let is_current = |folder: PathBuf| {
@@ -119,11 +116,8 @@ impl Store {
         if image::find(self, image::DEFAULT).is_ok_and(is_current) {
             return Ok(());
         }
-        let staging = Staging::new(self)?;
-        let (folder, path) = (staging.path(), staging.path().join(IMAGE_FILE));
-        let mut builder = Builder::new(File::create_new(&path).on("create", &path)?);
-        let mut info = fill(&mut builder, &folder)?;
-        builder.finish()?;
+        let (staging, mut info) = image::convert(self, options, fill)?;
+        let folder = staging.path();
         fs::write(folder.join(ORIGIN_FILE), record(&folder)).on("write to", &folder)?;
         if !info.env.iter().any(|variable| variable.starts_with("LANG=")) {
             info.env.push("LANG=C.UTF-8".into());
@@ -165,7 +159,8 @@ mod tests {
         const RECIPE: Recipe = &[("bare", BARE), IMAGE[0]];
         let folder = tempfile::tempdir().unwrap();
         let store = Store::at(folder.path()).unwrap();
-        let error = store.build_default_image(RECIPE, "no reference").unwrap_err().to_string();
+        let error =
+            store.build_default_image(RECIPE, "no reference", &ImageOptions::default()).unwrap_err().to_string();
         assert!(error.contains("cannot pull \"no reference\"") && error.contains("Debian's mmdebstrap"), "{error}");
     }
 }

@@ -30,7 +30,7 @@ fn setup_pulls_a_named_image_once_and_adds_the_user_to_its_accounts() {
     setup(2).finish().exited(125).said(VARIABLE).said("has no tag 2");
     assert_eq!(home.image(), before);
 
-    setup(1).finish().exited(0).said("Pulling");
+    setup(1).on_terminal().finish().exited(0).said("Pulling").said("converting");
     let (listing, requests) = (home.listing(), relay.count(""));
     setup(1).ok();
     assert_eq!((home.listing(), relay.count("")), (listing, requests));

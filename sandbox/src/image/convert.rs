@@ -42,6 +42,10 @@ impl ImageOptions {
     pub fn on_progress(&mut self, listener: impl Fn(ImageProgress) + Send + Sync + 'static) {
         self.listener = Some(Arc::new(listener));
     }
+
+    pub(crate) fn registry_settings(&self) -> registry::Settings {
+        registry::Settings { plain_http: self.plain_http, ..Default::default() }
+    }
 }
 
 impl fmt::Debug for ImageOptions {
@@ -61,7 +65,7 @@ impl Store {
             let remedy = "build it with `cinderbox setup`, or replace it with `cinderbox image import`";
             return Err(Error::invalid("the default image is in no registry", remedy));
         }
-        pull_as(self, reference, &name, &[], options)?;
+        pull(self, &Reference::parse(reference)?, &super::new_name(&name)?, options)?;
         self.image(&name)
     }
 
@@ -116,31 +120,26 @@ pub fn find_or_pull(store: &Store, options: &Options) -> Result<PathBuf> {
     super::find(store, name)
 }
 
-/// Pulls `reference`, lays the uncompressed tar archives `layers` on top, and installs the result as `name`.
-pub fn pull_as(store: &Store, reference: &str, name: &str, layers: &[&[u8]], options: &ImageOptions) -> Result<()> {
-    let reference = Reference::parse(reference)?;
-    let name = &super::new_name(name)?;
-    let pull = || {
-        let settings = registry::Settings { plain_http: options.plain_http, ..Default::default() };
-        let remote = Remote::resolve(&reference, settings)?;
-        let on_top = |below: Digest, layer: &&[u8]| Digest::of(&[below.to_string().as_bytes(), layer].concat());
-        let digest = layers.iter().fold(remote.digest().clone(), on_top);
+fn pull(store: &Store, reference: &Reference, name: &str, options: &ImageOptions) -> Result<()> {
+    let pulled = outside_any_runtime(|| {
+        let remote = Remote::resolve(reference, options.registry_settings())?;
         let _turn = Turn::wait(store, name)?;
-        if super::is_current(store, name, &digest.to_string()) {
+        if super::is_current(store, name, &remote.digest().to_string()) {
             return Ok(());
         }
-        convert(store, name, options, |builder, work| {
-            let config = remote.add_to(builder, work)?;
-            layers.iter().try_for_each(|layer| builder.add_layer(&mut &layer[..]))?;
-            Ok(Imported { config, digest: Some(digest) })
+        convert_as(store, name, options, |builder, work| {
+            Ok(Imported { config: remote.add_to(builder, work)?, digest: Some(remote.digest().clone()) })
         })
-    };
-    // The caller's thread may belong to an async runtime, in which no other can start.
-    let pulled = thread::scope(|scope| {
-        let puller = thread::Builder::new().name("pull".into()).spawn_scoped(scope, pull).to("start a thread")?;
-        puller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     });
     pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))
+}
+
+/// A pull starts an async runtime, which it cannot do on a thread that belongs to the caller's.
+pub fn outside_any_runtime(pull: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    thread::scope(|scope| {
+        let puller = thread::Builder::new().name("pull".into()).spawn_scoped(scope, pull).to("start a thread")?;
+        puller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 fn import(
@@ -150,16 +149,29 @@ fn import(
     fill: impl FnOnce(&mut Builder, &Work) -> rootfs::Result<Imported>,
 ) -> Result<ImageInfo> {
     let name = super::new_name(name)?;
-    convert(store, &name, options, fill)?;
+    convert_as(store, &name, options, fill)?;
     store.image(&name)
 }
 
-fn convert(
+fn convert_as(
     store: &Store,
     name: &str,
     options: &ImageOptions,
     fill: impl FnOnce(&mut Builder, &Work) -> rootfs::Result<Imported>,
 ) -> Result<()> {
+    let (staging, info) = convert(store, options, |builder, work| Ok(fill(builder, work)?))?;
+    super::install(store, &staging, Image { name: name.into(), ..info })?;
+    // An interrupted pull may have left gigabytes.
+    let _ = staging::sweep(store);
+    Ok(())
+}
+
+/// Writes the image that `fill` gives, which is then ready to be named and installed.
+pub fn convert(
+    store: &Store,
+    options: &ImageOptions,
+    fill: impl FnOnce(&mut Builder, &Work) -> Result<Imported>,
+) -> Result<(Staging, Image)> {
     let staging = Staging::new(store)?;
     let (folder, path) = (staging.path(), staging.path().join(IMAGE_FILE));
     let mut builder = Builder::new(File::create_new(&path).on("create", &path)?);
@@ -174,10 +186,7 @@ fn convert(
         fs::write(folder.join(DIGEST_FILE), digest.to_string()).on("write to", &folder)?;
     }
     let Config { env, user, workdir, command, .. } = config;
-    super::install(store, &staging, Image { name: name.into(), env, user, workdir, command, ..Image::default() })?;
-    // An interrupted pull may have left gigabytes.
-    let _ = staging::sweep(store);
-    Ok(())
+    Ok((staging, Image { env, user, workdir, command, ..Image::default() }))
 }
 
 /// Makes pulls of one name take turns, so that only the first downloads. Nothing breaks if a sweep removes its file.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use cinderbox_rootfs::source::Reference;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
-pub use convert::{ImageOptions, ImageProgress, find_or_pull};
+pub use convert::{ImageOptions, ImageProgress, convert, find_or_pull, outside_any_runtime};
 pub use list::ImageInfo;
 
 use crate::error::Context;
@@ -24,6 +24,9 @@ const DIGEST_FILE: &str = "digest";
 
 /// The folder of the image that has `name` now. What is in it never changes, even if the name moves on.
 pub fn find(store: &Store, name: &str) -> Result<PathBuf> {
+    if name.is_empty() {
+        return Err(Error::invalid("the image's name is empty", "`cinderbox image ls` lists them"));
+    }
     let tag = tag(store, name);
     match fs::read_link(&tag) {
         Ok(target) => Ok(store.root().join("images").join(target.file_name().unwrap_or_default())),
