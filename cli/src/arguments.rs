@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result};
+use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result, units};
 use clap::{Args, Parser, Subcommand};
 
-use crate::{copy, env_file, images, snapshots, terminal, units};
+use crate::{copy, env_file, images, policy, snapshots, terminal};
 
 /// Run untrusted code in a fresh microVM, in milliseconds
 #[derive(Parser)]
@@ -158,6 +158,8 @@ pub struct Start {
     /// Copy the guest's console to standard error
     #[arg(long)]
     console: bool,
+    #[command(flatten)]
+    policy: policy::Flags,
 }
 
 #[derive(Args)]
@@ -197,7 +199,8 @@ pub struct Process {
 }
 
 impl Start {
-    pub fn options(self) -> Result<Options> {
+    /// The options, and a policy file's time limit for a command.
+    pub fn options(self) -> Result<(Options, Option<Duration>)> {
         const PATIENCE: &str = "CINDERBOX_START_TIMEOUT";
         let mut options = Options::default();
         (options.image, options.snapshot, options.cold, options.kernel) =
@@ -210,7 +213,8 @@ impl Start {
             let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{PATIENCE} is not valid"), remedy);
             options.start_timeout = Some(units::duration(&text.to_string_lossy()).map_err(invalid)?);
         }
-        Ok(options)
+        let timeout = self.policy.apply_to(&mut options)?;
+        Ok((options, timeout))
     }
 }
 

@@ -8,13 +8,13 @@ mod copy;
 mod env_file;
 mod images;
 mod output;
+mod policy;
 mod run;
 mod sandboxes;
 mod signals;
 mod snapshots;
 mod terminal;
 mod trace;
-mod units;
 
 use cinderbox_sandbox::{Result, Store, Verdict};
 use clap::Parser;

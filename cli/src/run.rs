@@ -18,7 +18,8 @@ use crate::{arguments, signals, terminal};
 
 pub fn run(arguments::Run { start, process, argv, trace }: arguments::Run) -> Result<u8> {
     reported(process.report.clone().as_deref(), || {
-        let (mut options, command) = (start.options()?, process.command(argv)?);
+        let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
+        command.timeout = command.timeout.or(timeout);
         let trace_file = trace.as_deref().map(|path| Record::create("trace", path)).transpose()?;
         options.trace = trace_file.is_some();
         let spinner = Spinner::follow(&mut options);

@@ -6,7 +6,7 @@ use crate::arguments::{Create, Format};
 use crate::output::{self, Spinner};
 
 pub fn create(Create { name, ttl, start, environment }: Create) -> Result<()> {
-    let (mut options, defaults) = (start.options()?, environment.command(Vec::new())?);
+    let ((mut options, _timeout), defaults) = (start.options()?, environment.command(Vec::new())?);
     let mut settings = Settings::default();
     (settings.name, settings.ttl) = (name, ttl);
     (settings.env, settings.workdir, settings.user) = (defaults.env, defaults.workdir, defaults.user);

@@ -22,6 +22,7 @@ mod carried;
 mod command;
 mod copy;
 mod doctor;
+mod egress;
 mod error;
 mod gc;
 mod helper;
@@ -32,6 +33,7 @@ mod lasting;
 mod link;
 mod monitor;
 mod options;
+mod policy;
 mod process;
 mod report;
 #[doc(hidden)]
@@ -45,7 +47,11 @@ mod start;
 mod store;
 mod template;
 mod text;
+#[doc(hidden)]
+pub mod text_file;
 mod trace;
+#[doc(hidden)]
+pub mod units;
 mod vm;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -59,6 +65,7 @@ pub use image::{ImageInfo, ImageOptions, ImageProgress};
 pub use jail::Jail;
 pub use lasting::{Logs, Sandbox, SandboxInfo, SandboxState, Settings};
 pub use options::Options;
+pub use policy::{Grants, Policy, Port, Rule, Secret};
 pub use process::{Control, Input, Output, Process};
 pub use report::{Ending, Origin, Phases, Report, Usage};
 pub use snapshots::SnapshotInfo;

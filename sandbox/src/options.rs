@@ -9,7 +9,7 @@ use std::time::Duration;
 use cinderbox_snapshot::Shape;
 use minicbor::{Decode, Encode};
 
-use crate::{Error, Result, format_size};
+use crate::{Error, Grants, Result, format_size};
 
 /// What a sandbox starts from, and how large it is. Begin with `Options::default()` and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +35,8 @@ pub struct Options {
     pub pids: Option<u32>,
     /// End the sandbox when its vCPUs and devices have used this much of the host's CPU time.
     pub cpu_time: Option<Duration>,
+    /// What the sandbox may reach; nothing if unset.
+    pub grants: Grants,
     /// Refuse to start unless the host allows every layer of the monitor's jail.
     pub strict_jail: bool,
     /// Append the sandbox's audit log to this file, as JSON Lines. Forks inherit it.
