@@ -5,48 +5,47 @@
 
 mod authority;
 mod denial;
+mod dial;
+mod forward;
+pub(crate) mod mask;
+mod masked;
+mod open;
+pub(crate) mod opening;
+mod proxy;
+mod relay;
+mod resolve;
+mod streams;
+mod substitute;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 
 use self::authority::Authority;
-pub(crate) use self::denial::Denial;
-use crate::policy::Rules;
+pub(crate) use self::denial::{Cause, Denial};
+use self::dial::Verifier;
+use self::open::Route;
+pub(crate) use self::open::Upstream;
+pub(crate) use self::relay::Outcome;
+use self::resolve::Resolver;
+pub(crate) use self::streams::{Stream, Traffic};
 pub(crate) use crate::policy::{Name, Target};
+use crate::policy::{Rules, Surroundings};
 use crate::{Grants, Result, Rule, Secret, Store};
+
+/// How long a dial, a handshake or the rest of an opening may take.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One sandbox's way out. Share it in an `Arc`.
 pub(crate) struct Egress {
     rules: watch::Sender<Rules>,
     secrets: Vec<Secret>,
     authority: Option<Authority>,
-}
-
-/// A connection that was allowed and dialled.
-pub(crate) struct Upstream {
-    stream: tokio::net::TcpStream,
-    traffic: Arc<Traffic>,
-}
-
-/// The bytes that a guest has sent and received on one connection so far.
-#[derive(Debug, Default)]
-pub(crate) struct Traffic {
-    sent: AtomicU64,
-    received: AtomicU64,
-}
-
-/// How a connection ended.
-#[derive(Debug)]
-pub(crate) struct Outcome {
-    pub sent: u64,
-    pub received: u64,
-    /// Why the host cut it short, if it did.
-    pub denial: Option<Denial>,
-    /// It did not end in order on both sides, so the guest should see a reset.
-    pub broken: bool,
+    surroundings: Surroundings,
+    resolver: Resolver,
+    /// Loaded on first use, because reading the system's roots takes longer than a whole run.
+    verifier: OnceLock<std::result::Result<Verifier, String>>,
 }
 
 impl Egress {
@@ -54,7 +53,16 @@ impl Egress {
     pub fn new(store: &Store, grants: &Grants) -> Result<Self> {
         let authority = (!grants.secrets.is_empty()).then(|| Authority::open(store)).transpose()?;
         let rules = watch::Sender::new(Rules::new(&grants.allow, &grants.secrets));
-        Ok(Self { rules, secrets: grants.secrets.clone(), authority })
+        let surroundings = grants.surroundings.clone().unwrap_or_else(Surroundings::capture);
+        let resolver = Resolver::new(Arc::new(resolve::system));
+        Ok(Self {
+            rules,
+            secrets: grants.secrets.clone(),
+            authority,
+            surroundings,
+            resolver,
+            verifier: OnceLock::new(),
+        })
     }
 
     /// Replaces `Grants::allow`, and ends the connections that are no longer allowed. The secrets' hosts stay.
@@ -81,36 +89,7 @@ impl Egress {
         self.authority.as_ref().map(Authority::pem)
     }
 
-    /// Checks, resolves and dials, within a deadline.
-    pub async fn open(&self, target: Target, port: u16) -> std::result::Result<Upstream, Denial> {
-        Err(Denial::not_allowed(target, port))
-    }
-
-    /// Carries bytes both ways until both have ended. The end of one direction is passed on as a shutdown.
-    pub async fn relay(&self, mut guest: impl Stream, mut upstream: Upstream) -> Outcome {
-        let copied = tokio::io::copy_bidirectional(&mut guest, &mut upstream.stream).await;
-        let (sent, received) = *copied.as_ref().unwrap_or(&(0, 0));
-        Outcome { sent, received, denial: None, broken: copied.is_err() }
-    }
-}
-
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
-
-impl Upstream {
-    /// The counts, for whoever may drop the relay before it ends.
-    pub fn traffic(&self) -> Arc<Traffic> {
-        self.traffic.clone()
-    }
-}
-
-impl Traffic {
-    pub fn sent(&self) -> u64 {
-        self.sent.load(Ordering::Relaxed)
-    }
-
-    pub fn received(&self) -> u64 {
-        self.received.load(Ordering::Relaxed)
+    fn secrets_for(&self, route: &Route) -> impl Iterator<Item = &Secret> {
+        self.secrets.iter().filter(|secret| secret.is_for(&route.target, route.port))
     }
 }

@@ -15,7 +15,7 @@ pub use failure::{Attempt, Failure};
 use reqwest::header::{AUTHORIZATION, HeaderValue, LOCATION};
 use reqwest::{Client, Method, Request, RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::Mutex;
-pub use transport::use_built_in_resolver;
+pub use transport::{proxy_exceptions, use_built_in_resolver};
 
 use super::{Reference, invalid};
 use crate::Result;

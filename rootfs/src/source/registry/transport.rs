@@ -65,7 +65,7 @@ pub fn client(rule: Rule, patience: Duration) -> Result<Client> {
         .redirect(Policy::none())
         .resolve_to_addrs("localhost", &localhost)
         .no_proxy();
-    let exceptions = exceptions(&variable("NO_PROXY").map(|(_, hosts)| hosts).unwrap_or_default());
+    let exceptions = proxy_exceptions(&variable("NO_PROXY").map(|(_, hosts)| hosts).unwrap_or_default());
     for (name, make) in [("HTTPS_PROXY", Proxy::https as fn(String) -> _), ("HTTP_PROXY", Proxy::http)] {
         let Some((name, address)) = variable(name).or_else(|| variable("ALL_PROXY")) else { continue };
         let is_http = address.split_once("://").is_none_or(|(scheme, _)| matches!(scheme, "http" | "https"));
@@ -81,7 +81,7 @@ pub fn client(rule: Rule, patience: Duration) -> Result<Client> {
 }
 
 /// The hosts that get no proxy. reqwest would never match an entry with a port, so ports are dropped.
-fn exceptions(no_proxy: &str) -> String {
+pub fn proxy_exceptions(no_proxy: &str) -> String {
     let hosts = no_proxy.split(',').map(str::trim).map(|entry| match entry.split_once(':') {
         Some((host, port)) if port.parse::<u16>().is_ok() => host,
         _ => entry,
