@@ -1,0 +1,155 @@
+//! Requests, replies and failures, as every route uses them.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Error, ErrorKind};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::StatusCode;
+use hyper::body::{Body as _, Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use serde::Serialize;
+use serde_json::json;
+
+/// How long a client may leave a request's body waiting.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Request = hyper::Request<Incoming>;
+/// An error in a body cuts the connection.
+pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
+pub type Reply = hyper::Response<Body>;
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// Why a request was not met.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn not_found(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn unsupported(what: impl Display) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, format!("{:.200} is not supported by cinderbox", what.to_string()))
+    }
+
+    /// The form of the control API and of `/files`.
+    pub fn reply(&self) -> Reply {
+        json(self.status, &json!({ "code": self.status.as_u16(), "message": self.message }))
+    }
+
+    /// The form of a Connect call that fails before its stream begins.
+    pub fn connect_reply(&self) -> Reply {
+        json(self.status, &json!({ "code": self.connect_code(), "message": self.message }))
+    }
+
+    pub fn connect_code(&self) -> &'static str {
+        match self.status.as_u16() {
+            400 => "invalid_argument",
+            401 => "unauthenticated",
+            403 => "permission_denied",
+            404 => "not_found",
+            408 | 504 => "deadline_exceeded",
+            409 => "already_exists",
+            413 | 429 | 507 => "resource_exhausted",
+            501 => "unimplemented",
+            502 | 503 => "unavailable",
+            _ => "internal",
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Exists => StatusCode::CONFLICT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+}
+
+pub fn reply(status: StatusCode, content_type: &'static str, body: Body) -> Reply {
+    let mut reply = Reply::new(body);
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply
+}
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn json(status: StatusCode, value: &impl Serialize) -> Reply {
+    reply(status, "application/json", full(serde_json::to_vec(value).expect("replies have only text keys")))
+}
+
+pub fn no_content() -> Reply {
+    let mut reply = Reply::new(full(""));
+    *reply.status_mut() = StatusCode::NO_CONTENT;
+    reply
+}
+
+/// The next piece of a request's body, or `None` at its end.
+pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
+    loop {
+        match tokio::time::timeout(PATIENCE, body.frame()).await.map_err(|_| too_slow())? {
+            None => return Ok(None),
+            Some(Err(error)) => return Err(Failure::invalid(format!("cannot read the request: {error}"))),
+            Some(Ok(frame)) if frame.is_data() => return Ok(frame.into_data().ok()),
+            Some(Ok(_trailers)) => {}
+        }
+    }
+}
+
+/// A whole body of at most `limit` bytes.
+pub async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>> {
+    let too_large = || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request is over {limit} bytes"));
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large());
+    }
+    let read = async {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = next_chunk(&mut body).await? {
+            if bytes.len() + chunk.len() > limit {
+                return Err(too_large());
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
+    };
+    tokio::time::timeout(PATIENCE, read).await.map_err(|_| too_slow())?
+}
+
+/// The first value of `name` in the query of `uri`.
+pub fn query(uri: &hyper::Uri, name: &str) -> Option<String> {
+    form_urlencoded::parse(uri.query()?.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+}
+
+/// Does `work` on a thread that may block. It is finished even if the client goes away.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The server is stopping, and drops this task next.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+fn too_slow() -> Failure {
+    Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body took over {} s", PATIENCE.as_secs()))
+}
