@@ -28,6 +28,10 @@ pub enum Action {
     Exec(Box<Exec>),
     /// Copy files into or out of a sandbox
     Cp(copy::Arguments),
+    /// Print what a sandbox changed in its workspace, as a patch
+    Diff { name: String },
+    /// Make those changes in the workspace's folder
+    Apply { name: String },
     /// Start copies of a running sandbox, and print their names
     Fork {
         name: String,
@@ -110,6 +114,9 @@ pub struct Run {
     /// The program and its arguments [default: the image's command]
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     pub argv: Vec<OsString>,
+    /// If the command succeeds, make its changes in the workspace's folder
+    #[arg(long)]
+    pub apply: bool,
     /// Write where the time went, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,

@@ -15,6 +15,7 @@ mod signals;
 mod snapshots;
 mod terminal;
 mod trace;
+mod workspace;
 
 use cinderbox_sandbox::{Result, Store, Verdict};
 use clap::Parser;
@@ -47,6 +48,8 @@ fn perform(action: Action) -> Result<u8> {
         Action::Exec(arguments) => run::exec(*arguments),
         Action::Create(arguments) => sandboxes::create(*arguments).map(|()| 0),
         Action::Cp(arguments) => copy::run(&arguments).map(|()| 0),
+        Action::Diff { name } => workspace::diff(&name),
+        Action::Apply { name } => workspace::apply(&name),
         Action::Fork { name, count } => sandboxes::fork(&name, count).map(|()| 0),
         Action::Ls(format) => sandboxes::list(format).map(|()| 0),
         Action::Inspect { name, .. } => output::print_json(&Store::open()?.sandbox(&name)?.info()).map(|()| 0),

@@ -16,12 +16,12 @@ use rustix::stdio;
 use crate::output::{self, Spinner};
 use crate::{arguments, signals, terminal};
 
-pub fn run(arguments::Run { start, process, argv, trace }: arguments::Run) -> Result<u8> {
+pub fn run(arguments::Run { start, process, argv, apply, trace }: arguments::Run) -> Result<u8> {
     reported(process.report.clone().as_deref(), || {
         let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
         command.timeout = command.timeout.or(timeout);
         let trace_file = trace.as_deref().map(|path| Record::create("trace", path)).transpose()?;
-        options.trace = trace_file.is_some();
+        (options.trace, options.apply) = (trace_file.is_some(), apply);
         let spinner = Spinner::follow(&mut options);
         let process = Store::open()?.run(&options, &command);
         drop(spinner);

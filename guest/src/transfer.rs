@@ -5,6 +5,7 @@
 //! connection is reset, which ends the copy like any other cut, with whole files only.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -28,6 +29,7 @@ static RUNNING: AtomicUsize = AtomicUsize::new(0);
 
 pub enum Job {
     Receive { destination: Bytes, name: Option<Bytes>, owner: Option<String> },
+    Replace { destination: Bytes, owner: Option<String> },
     Send { source: Bytes },
 }
 
@@ -80,6 +82,15 @@ impl Job {
                 tree::receive(input, &destination).map_err(explain)?;
                 confirm()
             }
+            Self::Replace { destination, owner } => {
+                let (Account { uid, gid, .. }, path) = (Account::look_up(owner.as_deref().unwrap_or_default())?, path(destination));
+                make_empty_folder(path)
+                    .and_then(|()| Ok(rustix::fs::chown(path, Some(uid), Some(gid))?))
+                    .or_cannot(format_args!("replace {}", path.display()))?;
+                confirm()?;
+                tree::receive(input, &Destination { path, name: None, trust: Trust::Full { uid, gid } }).map_err(explain)?;
+                confirm()
+            }
             Self::Send { source } => {
                 let source = Source::open(path(source)).map_err(explain)?;
                 confirm()?;
@@ -89,6 +100,19 @@ impl Job {
             }
         }
     }
+}
+
+/// A folder that is there stays, since a snapshot's processes may work in it.
+fn make_empty_folder(path: &Path) -> io::Result<()> {
+    if !path.symlink_metadata().is_ok_and(|about| about.is_dir()) {
+        let _ = fs::remove_file(path);
+        fs::create_dir(path)?;
+    }
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
+    }
+    Ok(rustix::fs::chmod(path, 0o755.into())?)
 }
 
 fn path(bytes: &[u8]) -> &Path {

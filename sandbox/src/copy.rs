@@ -94,16 +94,16 @@ pub(crate) fn copy_out(link: &dyn Link, from: &Path, to: &Path, workdir: &Path, 
 
 /// A connection on which each read and each write has its own deadline. A read waits for a whole header or payload,
 /// so a trickle cannot stretch it.
-struct Channel<'a> {
+pub(crate) struct Channel<'a> {
     link: &'a dyn Link,
     connection: Connection,
-    patience: Duration,
+    pub patience: Duration,
     /// Whether the agent has spoken, or hung up, while the host was still sending.
-    is_answered: bool,
+    pub is_answered: bool,
 }
 
 impl<'a> Channel<'a> {
-    fn open(link: &'a dyn Link, request: Request) -> Result<Self> {
+    pub fn open(link: &'a dyn Link, request: Request) -> Result<Self> {
         let mut connection = link.connect()?;
         let deadline = connection.stream().deadline;
         let patience = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
@@ -112,7 +112,7 @@ impl<'a> Channel<'a> {
         channel.confirmation().map(|()| channel)
     }
 
-    fn confirmation(&mut self) -> Result<()> {
+    pub fn confirmation(&mut self) -> Result<()> {
         self.renew();
         match self.connection.reply() {
             Ok(Reply::Done) => Ok(()),

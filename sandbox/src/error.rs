@@ -58,6 +58,9 @@ pub enum ErrorKind {
     /// A registry cannot be reached, or failed. Another try may succeed.
     #[n(10)]
     Network,
+    /// A file of a workspace changed both on the host and in the sandbox.
+    #[n(11)]
+    Conflict,
 }
 
 impl Error {

@@ -53,6 +53,7 @@ mod trace;
 #[doc(hidden)]
 pub mod units;
 mod vm;
+mod workspace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -72,6 +73,7 @@ pub use snapshots::SnapshotInfo;
 pub use store::Store;
 pub use text::{format_size, printable, printable_json};
 pub use trace::{Span, Trace};
+pub use workspace::{Applied, Changes};
 
 /// What these locks guard stays consistent if a thread panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

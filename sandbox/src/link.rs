@@ -2,12 +2,14 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use cinderbox_protocol::Request;
 
 use crate::agent::Connection;
 use crate::trace::Measurements;
 use crate::vm::Vm;
-use crate::{Error, ErrorKind, Result, Usage};
+use crate::{Error, ErrorKind, Report, Result, Usage};
 
 pub trait Link: Send + Sync {
     /// A new connection to the agent, with a deadline for its first answer.
@@ -21,6 +23,8 @@ pub trait Link: Send + Sync {
         Ok(None)
     }
     fn usage(&self) -> Option<Usage>;
+    /// Does what is left to do when a command has ended with `report`.
+    fn conclude(&self, _report: &mut Report) {}
     /// Takes what the monitor measured of its start. Only that of a traced run measures anything.
     fn measurements(&self) -> Measurements {
         Measurements::default()
@@ -36,7 +40,10 @@ impl Link for Vm {
         self.monitor.explain(symptom)
     }
 
-    fn kill(&self, _: u64) {
+    fn kill(&self, id: u64) {
+        if self.workspace.get().is_some_and(|workspace| workspace.applies) && self.confirms_kill(id) {
+            return;
+        }
         self.monitor.end(Error::new(ErrorKind::Limit, "the sandbox was killed to stop a command", ""));
     }
 
@@ -44,7 +51,21 @@ impl Link for Vm {
         self.monitor.usage()
     }
 
+    fn conclude(&self, report: &mut Report) {
+        self.workspace.get().inspect(|workspace| workspace.conclude(self, report));
+    }
+
     fn measurements(&self) -> Measurements {
         self.monitor.measurements()
+    }
+}
+
+impl Vm {
+    /// Asks the agent to kill a command and its descendants, and says whether it did so in time.
+    pub fn confirms_kill(&self, id: u64) -> bool {
+        self.connect().is_ok_and(|mut agent| {
+            agent.stream().deadline = Instant::now().checked_add(agent.grace);
+            agent.ask(Request::Kill { id }).is_ok()
+        })
     }
 }

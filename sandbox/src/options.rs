@@ -41,6 +41,9 @@ pub struct Options {
     pub strict_jail: bool,
     /// Append the sandbox's audit log to this file, as JSON Lines. Forks inherit it.
     pub audit: Option<PathBuf>,
+    /// Have [`Store::run`](crate::Store::run) apply the workspace's changes if its command succeeds, and save them
+    /// if they are not applied. See [`Report::apply`](crate::Report::apply).
+    pub apply: bool,
     /// How long the guest may take to answer before it counts as hung; 30 s if unset.
     pub start_timeout: Option<Duration>,
     /// Copy the guest's console to this process's standard error. A guest that boots also logs all that it does.

@@ -137,6 +137,7 @@ impl Process {
         report.phases = Phases { command: self.started.elapsed(), ..self.phases };
         report.trace = self.traced_from.map(|from| Trace::new(from, report.phases, self.link.measurements()).into());
         report.host = self.link.usage();
+        self.link.conclude(&mut report);
         if let Some(witness) = self.witness.take() {
             witness(&report);
         }

@@ -6,7 +6,7 @@ use cinderbox_protocol::{Exit, Status};
 use minicbor::{Decode, Encode};
 use serde::{Serialize, Serializer};
 
-use crate::{Error, ErrorKind, Trace};
+use crate::{Applied, Error, ErrorKind, Trace};
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -28,6 +28,9 @@ pub struct Report {
     pub host: Option<Usage>,
     /// What the command and the children that it waited for used, as the guest reports it.
     pub guest: Option<Usage>,
+    /// What became of the workspace's changes, if the options asked to apply them and the command started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub apply: Option<Box<Applied>>,
     /// Present if the options asked for it, and the guest started.
     #[serde(skip)]
     pub trace: Option<Box<Trace>>,
@@ -104,7 +107,7 @@ pub struct Usage {
 impl Report {
     pub(crate) fn new(ending: Ending, status: u8, message: Option<String>) -> Self {
         let (exit_code, signal, start, host, guest) = (None, None, None, None, None);
-        Self { status, ending, exit_code, signal, message, start, phases: Phases::default(), host, guest, trace: None }
+        Self { status, ending, exit_code, signal, message, start, phases: Phases::default(), host, guest, apply: None, trace: None }
     }
 
     pub(crate) fn killed_by(signal: u8) -> Self {

@@ -15,6 +15,7 @@ use crate::options::Watch;
 use crate::template::Template;
 use crate::trace::Moment;
 use crate::vm::{Boot, Source, Vm};
+use crate::workspace::{self, Transient};
 use crate::{Command, Error, ErrorKind, Options, Origin, Process, Result, Store, audit, host, image, snapshots};
 
 /// The host name of every sandbox that has no name of its own.
@@ -25,6 +26,7 @@ impl Store {
     ///
     /// The first use of an image and machine shape boots it and saves a template. Later uses restore that.
     pub fn run(&self, options: &Options, command: &Command) -> Result<Process> {
+        let command = &*workspace::starting_there(options, command)?;
         if let Some(path) = &options.audit {
             return audit::run(self, options, command, path);
         }
@@ -41,6 +43,7 @@ pub fn launch_for(
     start: impl Fn(Arc<Vm>, Instant) -> Result<Process>,
 ) -> Result<Process> {
     command.check()?;
+    let folder = workspace::granted(store, options)?;
     let (watch, traced_from) =
         (Watch { console: options.console, trace: options.trace }, options.trace.then(Moment::now));
     let mut process = begin(store, options, |kvm, beginning| {
@@ -49,7 +52,11 @@ pub fn launch_for(
             Beginning::Boot(_, boot) => Source::Boot(boot),
             Beginning::Restore(_, snapshot) => restore_source(snapshot, command.argv.first()),
         };
-        start(Arc::new(Vm::launch(store, kvm, source, options.limits(), watch)?), launched)
+        let vm = Vm::launch(store, kvm, source, options.limits(), watch)?;
+        if let Some(folder) = &folder {
+            vm.workspace.get_or_init(|| Transient::new(store, folder, vm.shape.disk, options.apply));
+        }
+        start(Arc::new(vm), launched)
     })?;
     process.traced_from = traced_from;
     Ok(process)
@@ -86,8 +93,12 @@ pub fn first_command(vm: Arc<Vm>, command: &Command, [began, launched]: [Instant
 }
 
 /// The rest of [`first_command`], once the guest takes requests.
-pub fn wake_and_start(vm: Arc<Vm>, connection: Connection, command: &Command, times: [Instant; 3]) -> Result<Process> {
+pub fn wake_and_start(vm: Arc<Vm>, mut connection: Connection, command: &Command, times: [Instant; 3]) -> Result<Process> {
     let request = command.request(&vm.guest.image)?;
+    if let Some(workspace) = vm.workspace.get() {
+        workspace.send(&*vm, request.user.as_deref())?;
+        connection.stream().deadline = Instant::now().checked_add(vm.monitor.patience());
+    }
     let origin = if vm.booted { Origin::Booted } else { Origin::Restored };
     let wake = Some(vm.wake(HOSTNAME));
     let mut process = Process::start(vm, connection, wake, request, command.timeout)?;

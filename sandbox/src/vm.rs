@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use cinderbox_protocol::{Request, Wake};
@@ -20,6 +20,7 @@ use crate::carried::INITRAMFS;
 use crate::error::Context;
 use crate::monitor::Monitor;
 use crate::options::{Limits, Watch};
+use crate::workspace::Transient;
 use crate::{Error, Result, Store, host, lock};
 
 const KERNEL_ARGUMENTS: &[&str] = &[
@@ -69,6 +70,8 @@ pub struct Vm {
     pub shape: Shape,
     pub guest: Guest,
     pub booted: bool,
+    /// Set for a `run` that has one.
+    pub workspace: OnceLock<Transient>,
     store: Store,
     /// What the guest was last saved as or restored from. Saves take turns on its lock.
     base: Mutex<Contents>,
@@ -84,7 +87,7 @@ impl Vm {
     /// Starts the monitor, and returns without waiting for it.
     pub fn launch(store: &Store, kvm: &File, source: Source, limits: Limits, watch: Watch) -> Result<Self> {
         let Watch { console, trace } = watch;
-        let scratch = store.scratch_file()?;
+        let (scratch, workspace) = (store.scratch_file()?, OnceLock::new());
         let spawn = |shape: Shape, origin: Origin, image: &File, more: Vec<&File>| {
             let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(more).map(AsFd::as_fd).collect();
             let jail = jail::Terms { strict: limits.strict_jail, cpu_time: limits.cpu_time };
@@ -96,14 +99,14 @@ impl Vm {
                 let Boot { shape, kernel, image, guest, for_template } = *boot;
                 let origin = Origin::Boot { command_line: command_line(for_template, !console) };
                 let monitor = spawn(shape, origin, &image, vec![&kernel, &INITRAMFS.open(store)?])?;
-                Ok(Self { monitor, shape, guest, booted: true, store: store.clone(), base: Mutex::default() })
+                Ok(Self { monitor, shape, guest, booted: true, workspace, store: store.clone(), base: Mutex::default() })
             }
             Source::Restore(snapshot, working_set) => {
                 let Snapshot { manifest, contents, image } = *snapshot;
                 let Manifest { shape, machine, guest, .. } = manifest;
                 let origin = Origin::Restore { base: Base::of(&contents), machine, working_set };
                 let monitor = spawn(shape, origin, &image, contents.files().collect())?;
-                Ok(Self { monitor, shape, guest, booted: false, store: store.clone(), base: Mutex::new(contents) })
+                Ok(Self { monitor, shape, guest, booted: false, workspace, store: store.clone(), base: Mutex::new(contents) })
             }
         }
     }

@@ -80,6 +80,14 @@ pub enum Request {
     /// On a connection that watches: answered with [`Reply::Done`], after all that has been observed so far.
     #[n(17)]
     CatchUp,
+    /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
+    #[n(48)]
+    CopyOver {
+        #[n(0)]
+        destination: Bytes,
+        #[n(1)]
+        owner: Option<String>,
+    },
 }
 
 /// What makes a guest this one and not one of its clones. The agent applies all of it, and only then thaws.

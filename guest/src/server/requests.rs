@@ -51,6 +51,9 @@ impl Server {
             Request::CopyIn { destination, name, owner } => {
                 Transfer::prepare(Job::Receive { destination, name, owner }).map(Outcome::Transfer)
             }
+            Request::CopyOver { destination, owner } => {
+                Transfer::prepare(Job::Replace { destination, owner }).map(Outcome::Transfer)
+            }
             Request::CopyOut { source } => Transfer::prepare(Job::Send { source }).map(Outcome::Transfer),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),

@@ -39,6 +39,10 @@ pub enum Event {
     Save {
         snapshot: Text,
     },
+    Workspace {
+        path: Text,
+    },
+    Apply(crate::Applied),
     Process {
         via: Via,
         pid: u32,

@@ -49,6 +49,11 @@ impl Audit {
         Ok(())
     }
 
+    /// Logs that the folder `root` is about to be copied in.
+    pub fn workspace(&self, root: &std::path::Path) -> Result<()> {
+        self.log.write(&Event::Workspace { path: Text::new(root.as_os_str().as_encoded_bytes()) })
+    }
+
     /// Logs a command that is about to start, and returns its number. After an error, it must not start.
     pub fn command(&self, invocation: Invocation) -> Result<u64> {
         let mut commands = lock(&self.commands);

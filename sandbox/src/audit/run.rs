@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Audit, Invocation, Lineage, Log, Reason};
+use super::{Audit, Event, Invocation, Lineage, Log, Reason};
 use crate::{Command, Options, Process, Result, Store, start};
 
 /// Ends the log of a process that is dropped without being waited for. Only a log's first end counts.
@@ -23,11 +23,15 @@ pub fn run(store: &Store, options: &Options, command: &Command, path: &Path) -> 
     let started = start::launch_for(store, options, command, |vm, launched| {
         let (connection, running) = vm.first_connection()?;
         audit.start(&vm, Lineage { snapshot: options.snapshot.clone(), ..Lineage::default() })?;
+        if let Some(workspace) = vm.workspace.get() {
+            audit.workspace(workspace.root())?;
+        }
         audit.command(Invocation::new(&command.request(&vm.guest.image)?, command.timeout))?;
         start::wake_and_start(Arc::clone(&vm), connection, command, [began, launched, running])
     });
     Ok(started.inspect_err(|error| audit.fail(error))?.on_ending(move |report| {
         let (Guard(audit), reason) = (&guard, Reason::of_ending(report.ending));
+        report.apply.as_deref().inspect(|&applied| audit.log().note(&Event::Apply(applied.clone())));
         audit.end(reason, Some(report), reason == Reason::Finished && audit.catch_up());
     }))
 }

@@ -57,6 +57,12 @@ impl Sandbox {
         }
         result
     }
+
+    /// Logs how far an apply got, and its failure.
+    pub(crate) fn log_apply<T>(&self, applied: crate::Applied, result: Result<T>) -> Result<T> {
+        self.log(Ok(()), |()| vec![Note::Applied(applied)])?;
+        result.or_else(|error| self.log(Err(error), |_| Vec::new()))
+    }
 }
 
 impl From<Note> for Event {
@@ -64,6 +70,7 @@ impl From<Note> for Event {
         match note {
             Note::Saved(snapshot) => Self::Save { snapshot },
             Note::Forked(child) => Self::Fork { child },
+            Note::Applied(applied) => Self::Apply(applied),
             Note::Failed(message) => Self::Failure { message },
         }
     }

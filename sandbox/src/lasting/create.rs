@@ -20,7 +20,7 @@ use crate::staging::Staging;
 use crate::start::{self, Beginning};
 use crate::store::{check_name, link};
 use crate::vm::Boot;
-use crate::{Command, Error, ErrorKind, Options, Result, Sandbox, Store, helper, host};
+use crate::{Command, Error, ErrorKind, Options, Result, Sandbox, Store, helper, host, workspace};
 
 /// A save or an import that fills the host's disk frees it again, and must not take its neighbours' work with it.
 const WAIT_FOR_SPACE: Duration = Duration::from_secs(60);
@@ -66,9 +66,11 @@ impl Store {
             return Err(taken(name));
         }
         Command { env: settings.env.clone(), ..Command::default() }.check()?;
+        let workspace = workspace::granted(self, options)?.map(bytes);
         let terms = Terms {
             env: settings.env.iter().map(|(name, value)| (bytes(name), bytes(value))).collect(),
-            workdir: settings.workdir.as_ref().map(bytes),
+            workdir: settings.workdir.as_ref().map(bytes).or(workspace.as_ref().map(|_| bytes(workspace::GUEST_PATH))),
+            workspace,
             user: settings.user.clone(),
             ttl: settings.ttl,
             limits: Limits { wait_for_space: WAIT_FOR_SPACE, ..options.limits() },
@@ -110,6 +112,9 @@ impl Draft<'_> {
         let _ = first_half.wait();
         let staging = Staging::new(store)?;
         files.into_iter().try_for_each(|file| link(from, &staging.path(), &file))?;
+        if let (Some(parent), Some(_)) = (&parent, &terms.workspace) {
+            workspace::inherit(&Folder::of(store, parent).0, &staging.path())?;
+        }
         let (host, created_at) = (HostId::of_this_host(), host::now().as_secs());
         let record =
             Record { host, created_at, shape, image, snapshot, parent, terms, id: u64::from_le_bytes(host::random()) };

@@ -74,6 +74,10 @@ impl Sandbox {
         &self.remote.name
     }
 
+    pub(crate) fn folder(&self) -> &std::path::Path {
+        &self.remote.folder.0
+    }
+
     pub(crate) fn link(&self) -> Arc<dyn Link> {
         self.remote.clone()
     }
@@ -120,6 +124,7 @@ impl Sandbox {
                 format!("ask for 1 to {MAX_FORKS}"),
             ));
         }
+        let _baseline = self.hold_workspace()?;
         let (kvm, checkpoint) = (host::open_kvm(true)?, self.checkpoint()?);
         let manifest = cinderbox_snapshot::read_manifest(&checkpoint.path())?;
         let mut forks = Vec::new();

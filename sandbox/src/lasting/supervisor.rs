@@ -17,7 +17,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::audited;
 use super::folder::Folder;
 use super::wire::{Answer, Plan, Request, Status};
-use crate::agent::Connection;
 use crate::audit::{Audit, Lineage, Log, Reason};
 use crate::command::path;
 use crate::error::Context;
@@ -97,10 +96,18 @@ impl Supervisor {
         let _ = fs::remove_file(staged.0.join(STATE_FILE));
 
         let (mut agent, _) = vm.first_connection()?;
+        let is_fork = record.parent.is_some();
         let log = record.terms.audit.map(|file| Log::open(path(&file), plan.audit_id.clone(), Some(&plan.name)));
         let audit = log.transpose()?.map(Audit::new);
         if let Some(audit) = &audit {
             audit.start(&vm, Lineage { snapshot: record.snapshot, parent: record.parent, ttl: record.terms.ttl })?;
+        }
+        if let Some(root) = record.terms.workspace.as_ref().map(path) {
+            audit.iter().try_for_each(|audit| audit.workspace(root))?;
+            if !is_fork {
+                crate::workspace::install(&store, &vm, root, record.terms.user.as_deref(), &staged.0)?;
+                agent.stream().deadline = Instant::now().checked_add(vm.monitor.patience());
+            }
         }
         agent
             .send([vm.wake(&plan.name)])
@@ -231,11 +238,7 @@ impl Supervisor {
     fn kill(&self, id: u64) {
         // A guest that is paused for a save cannot confirm.
         let _turn = lock(&self.saving);
-        let confirmed = |mut agent: Connection| {
-            agent.stream().deadline = Instant::now().checked_add(agent.grace);
-            agent.ask(protocol::Request::Kill { id }).is_ok()
-        };
-        if !self.vm.connect().is_ok_and(confirmed) {
+        if !self.vm.confirms_kill(id) {
             self.vm.kill(id);
         }
     }

@@ -54,6 +54,9 @@ pub struct Terms {
     /// The absolute path of the audit log.
     #[n(5)]
     pub audit: Option<Bytes>,
+    /// The absolute path of the workspace.
+    #[n(7)]
+    pub workspace: Option<Bytes>,
 }
 
 /// Tells the hosts that share a store apart.
@@ -132,6 +135,8 @@ pub enum Note {
     Forked(#[n(0)] Text),
     #[n(2)]
     Failed(#[n(0)] Text),
+    #[n(48)]
+    Applied(#[n(0)] crate::Applied),
 }
 
 #[derive(Debug, Encode, Decode)]

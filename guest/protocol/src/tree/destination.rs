@@ -35,7 +35,7 @@ pub fn name_of(source: &Path) -> Option<&[u8]> {
 }
 
 /// Whether `name` can only mean an entry of the folder in which it is looked up.
-pub(super) fn is_name(name: &[u8]) -> bool {
+pub fn is_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
 }
 

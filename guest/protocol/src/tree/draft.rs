@@ -18,7 +18,12 @@ pub struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub fn create(folder: BorrowedFd<'a>) -> io::Result<Self> {
-        let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+        Self::with_mode(folder, Mode::RUSR | Mode::WUSR)
+    }
+
+    /// The umask applies to `mode`.
+    pub fn with_mode(folder: BorrowedFd<'a>, mode: Mode) -> io::Result<Self> {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         if let Ok(fd) = rustix::fs::openat(folder, c".", flags | OFlags::TMPFILE, mode) {
             return Ok(Self { file: fd.into(), folder, name: None });
         }

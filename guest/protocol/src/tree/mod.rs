@@ -20,7 +20,8 @@ use std::{fmt, io};
 use minicbor::{Decode, Encode};
 
 use crate::Bytes;
-pub use destination::{Destination, Trust, name_of};
+pub use destination::{Destination, Trust, is_name, name_of};
+pub use draft::{Draft, TemporaryName};
 pub use receive::receive;
 pub use send::Source;
 

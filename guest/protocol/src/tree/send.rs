@@ -126,16 +126,16 @@ impl Sender<'_> {
     fn entry(&mut self, name: &[u8], opened: Opened) -> Result<()> {
         self.summary.entries += 1;
         match opened {
-            Opened::Symlink(stat, target) => self.item(&Item::Symlink(describe(name, &stat), target.into())),
+            Opened::Symlink(stat, target) => self.item(&Item::Symlink(Entry::new(name, &stat), target.into())),
             Opened::File(stat, file) => {
-                self.item(&Item::File(describe(name, &stat)))?;
+                self.item(&Item::File(Entry::new(name, &stat)))?;
                 self.contents(&file, &stat)?;
                 self.item(&Item::End)
             }
             Opened::Folder(..) if self.folders.len() == MAX_DEPTH => too_deep(&self.path),
             Opened::Folder(stat, fd) => {
                 self.folders.push((Dir::new(fd).or_cannot("read", &self.path)?, self.path.as_os_str().len()));
-                self.item(&Item::Folder(describe(name, &stat)))
+                self.item(&Item::Folder(Entry::new(name, &stat)))
             }
         }
     }
@@ -185,12 +185,14 @@ fn next_data(file: &File, offset: u64, end: u64) -> (u64, u64) {
     }
 }
 
-fn describe(name: &[u8], stat: &Stat) -> Entry {
+impl Entry {
+pub fn new(name: &[u8], stat: &Stat) -> Self {
     let time = |seconds, nanoseconds| Time { seconds, nanoseconds: u32::try_from(nanoseconds).unwrap_or(0) };
-    Entry {
+    Self {
         name: name.to_vec().into(),
         mode: stat.st_mode & 0o7777,
         accessed: time(stat.st_atime, stat.st_atime_nsec),
         modified: time(stat.st_mtime, stat.st_mtime_nsec),
     }
+}
 }

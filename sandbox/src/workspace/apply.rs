@@ -1,0 +1,111 @@
+//! Writes the guest's changes to the host's folder.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+
+use cinderbox_protocol::tree::{Draft, TemporaryName};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, Stat, Uid};
+
+use super::baseline::{Baseline, Kind};
+use super::fetch::{Blob, Fetched};
+use super::folder::Folder;
+use super::plan::{Plan, Step, Verdict};
+use super::{Applied, Changes, Workspace, failure, split};
+use crate::{Error, ErrorKind, Result};
+
+impl Workspace {
+    /// `baseline` and `applied` follow each file, so they are right after a failure too.
+    pub(super) fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
+        let folder = Folder::open(&self.root)?;
+        folder.lock();
+        let plan = Plan::new(folder, baseline, fetched)?;
+        let changes = plan.changes();
+        if let Some(conflicts) = changes.describe_conflicts() {
+            applied.conflicts = changes.conflicts.len();
+            return Err(Error::new(ErrorKind::Conflict, format!("{conflicts}\nnothing was applied"), ""));
+        }
+        // Removals go first, to make way for a folder in place of a file, or the reverse.
+        let (removals, writes): (Vec<_>, Vec<_>) = plan.steps.iter().partition(|step| step.new.is_none());
+        for step in removals.into_iter().chain(writes) {
+            if step.verdict == Verdict::Pending {
+                plan.perform(step).map_err(failure("write", step.path))?;
+                *match (step.old, step.new) {
+                    (None, _) => &mut applied.added,
+                    (_, None) => &mut applied.removed,
+                    _ => &mut applied.changed,
+                } += 1;
+            }
+            baseline.note(step.path, step.new.map(|blob| blob.version));
+        }
+        Ok(changes)
+    }
+}
+
+impl Plan<'_> {
+    fn perform(&self, step: &Step) -> io::Result<()> {
+        let ((mut at, name), old) = (split(step.path), step.old.as_ref().map(|(stat, _)| stat));
+        let parent = self.folder.descend(at, step.new.is_some())?;
+        if let Some(blob) = step.new {
+            if parent.stat(name)?.is_some_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir()) {
+                remove_empty_folders(&parent, name)?;
+            }
+            return write(&parent, name, old, blob, self.fetched.read(blob));
+        }
+        check_untouched(&parent, name, old)?;
+        rustix::fs::unlinkat(&parent.0, name, AtFlags::empty())?;
+        // A folder that the guest has removed goes with its last file.
+        while !at.is_empty() && !self.fetched.present.contains(at) {
+            let (outer, name) = split(at);
+            if rustix::fs::unlinkat(self.folder.descend(outer, false)?.0, name, AtFlags::REMOVEDIR).is_err() {
+                break;
+            }
+            at = outer;
+        }
+        Ok(())
+    }
+}
+
+/// Puts a whole new file in place of `old`, so that a reader sees one or the other, and a hard link keeps the old.
+pub fn write(parent: &Folder, name: &[u8], old: Option<&Stat>, blob: &Blob, mut contents: impl Read) -> io::Result<()> {
+    let folder = parent.0.as_fd();
+    if blob.version.kind == Kind::Symlink {
+        let mut target = Vec::new();
+        contents.read_to_end(&mut target)?;
+        let (link, ()) = TemporaryName::create(folder, |name| rustix::fs::symlinkat(&target[..], folder, name))?;
+        return check_untouched(parent, name, old).and_then(|()| link.rename(name));
+    }
+    let old_file = old.filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file());
+    let mode = old_file.map_or(blob.mode & 0o775 | 0o600, |stat| keep_mode(stat.st_mode & 0o777, blob.version.kind));
+    let mut draft = Draft::with_mode(folder, Mode::from(mode))?;
+    io::copy(&mut contents, &mut draft.file)?;
+    if let Some(stat) = old_file {
+        // Only root may keep another's ownership, and some file systems have neither owners nor modes.
+        let _ = rustix::fs::fchown(&draft.file, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)));
+        let _ = rustix::fs::fchmod(&draft.file, Mode::from(mode));
+    }
+    check_untouched(parent, name, old).and_then(|()| draft.publish(name))
+}
+
+/// The host's `mode`, executable by its readers if `kind` has become so.
+fn keep_mode(mode: u32, kind: Kind) -> u32 {
+    match kind {
+        _ if kind == Kind::of_file(mode) => mode,
+        Kind::Executable => mode | 0o100 | (mode & 0o044) >> 2,
+        _ => mode & 0o666,
+    }
+}
+
+/// Someone may have saved the file since it was compared.
+fn check_untouched(parent: &Folder, name: &[u8], old: Option<&Stat>) -> io::Result<()> {
+    let mark = |stat: &Stat| (stat.st_ino, stat.st_mode, stat.st_size, stat.st_mtime, stat.st_mtime_nsec);
+    match parent.stat(name)?.as_ref().map(mark) == old.map(mark) {
+        true => Ok(()),
+        false => Err(io::Error::other("it changed on the host just now")),
+    }
+}
+
+fn remove_empty_folders(parent: &Folder, name: &[u8]) -> io::Result<()> {
+    let folder = parent.descend(name, false)?;
+    folder.names()?.iter().try_for_each(|inner| remove_empty_folders(&folder, inner))?;
+    Ok(rustix::fs::unlinkat(&parent.0, name, AtFlags::REMOVEDIR)?)
+}

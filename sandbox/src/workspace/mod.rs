@@ -1,0 +1,163 @@
+//! A folder of the host's, copied into the guest, whose changes come back only when asked for.
+//!
+//! `send` copies it in and notes a `baseline`. `fetch` reads the guest's tree and keeps what differs from that.
+//! `plan` holds those changes against the host's `folder`, and then they become a `patch`, or `apply` writes them.
+//! Paths are bytes, relative to the folder, and made of checked names only.
+
+mod apply;
+mod baseline;
+mod fetch;
+mod folder;
+mod git;
+mod lasting;
+mod patch;
+mod plan;
+mod rules;
+mod run;
+mod send;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::error::Context;
+use crate::{Error, ErrorKind, Options, Result, Store};
+pub use lasting::{inherit, install};
+pub use run::{Transient, starting_there};
+
+/// Where the copy is in the guest.
+pub const GUEST_PATH: &str = "/workspace";
+/// These bound the host's memory.
+const MAX_ENTRIES: usize = 500_000;
+const MAX_PATH: usize = 2048;
+const MAX_PATHS: usize = 128 << 20;
+
+/// What a sandbox changed in its workspace, and the host's folder did not have yet. The guest chose these names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Changes {
+    pub added: Vec<PathBuf>,
+    pub changed: Vec<PathBuf>,
+    pub removed: Vec<PathBuf>,
+    /// Files that changed on both sides, differently. They are in none of the other lists.
+    pub conflicts: Vec<PathBuf>,
+}
+
+/// What became of a workspace's changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, minicbor::Encode, minicbor::Decode)]
+#[non_exhaustive]
+pub struct Applied {
+    /// How many files were written to the host's folder, or removed from it.
+    #[n(0)]
+    pub added: usize,
+    #[n(1)]
+    pub changed: usize,
+    #[n(2)]
+    pub removed: usize,
+    /// If there is any, nothing was written.
+    #[n(3)]
+    pub conflicts: usize,
+    /// The folder that holds the changes of a run, if they were not all applied.
+    #[n(4)]
+    pub saved: Option<String>,
+}
+
+pub struct Workspace {
+    store: Store,
+    /// Absolute, and free of symlinks.
+    root: PathBuf,
+    /// The size of the guest's disk, which the files may not exceed together.
+    room: u64,
+}
+
+/// The folder that `options` grant, as a [`Workspace`] needs it.
+pub fn granted(store: &Store, options: &Options) -> Result<Option<PathBuf>> {
+    options.grants.workspace.as_deref().map(|path| resolve(store, path)).transpose()
+}
+
+fn resolve(store: &Store, path: &Path) -> Result<PathBuf> {
+    let root = path.canonicalize().on("open the workspace", path)?;
+    let problem = if !root.is_dir() {
+        "is not a folder"
+    } else if root.iter().any(|name| git::is_reserved(name.as_bytes())) {
+        "is part of a .git folder"
+    } else if store.root().canonicalize().is_ok_and(|store| root.starts_with(store)) {
+        "is part of cinderbox's store"
+    } else {
+        return Ok(root);
+    };
+    Err(Error::invalid(format!("the workspace {} {problem}", path.display()), "give --workspace your project's folder"))
+}
+
+/// Counts a tree against the limits, which are the same in both directions.
+struct Allowance {
+    room: u64,
+    bytes: u64,
+    entries: usize,
+    paths: usize,
+}
+
+impl Allowance {
+    fn new(room: u64) -> Self {
+        Self { room, bytes: 0, entries: 0, paths: 0 }
+    }
+
+    fn entry(&mut self, path: &[u8]) -> Result<()> {
+        (self.entries, self.paths) = (self.entries + 1, self.paths + path.len());
+        let problem = if self.entries > MAX_ENTRIES || self.paths > MAX_PATHS {
+            format!("has more than {MAX_ENTRIES} files and folders, or 128M of paths")
+        } else if path.len() > MAX_PATH || path.split(|&byte| byte == b'/').count() > folder::MAX_DEPTH {
+            format!("has a path of over {MAX_PATH} bytes or {} names: {}", folder::MAX_DEPTH, show(path))
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Limit, format!("the workspace {problem}"), "list some of it in .cinderboxignore"))
+    }
+
+    fn contents(&mut self, path: &[u8], len: u64) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(len);
+        if self.bytes <= self.room {
+            return Ok(());
+        }
+        let room = crate::format_size(self.room);
+        let message = format!("with {}, the workspace is larger than the sandbox's disk of {room}", show(path));
+        Err(Error::new(ErrorKind::Limit, message, "list large files in .cinderboxignore, or give a larger --disk"))
+    }
+}
+
+impl Changes {
+    /// Names the first few conflicts, if there are any.
+    pub fn describe_conflicts(&self) -> Option<String> {
+        const LISTED: usize = 20;
+        let names = self.conflicts.iter().take(LISTED).map(|path| show(path.as_os_str().as_bytes()));
+        let more = (self.conflicts.len() > LISTED).then(|| format!("and {} more", self.conflicts.len() - LISTED));
+        let list = names.chain(more).collect::<Vec<_>>().join(", ");
+        (!list.is_empty()).then(|| format!("conflict: both the host and the sandbox changed {list}"))
+    }
+}
+
+fn as_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(path))
+}
+
+fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
+    if folder.is_empty() { name.into() } else { [folder, b"/", name].concat() }
+}
+
+/// The folder and the name.
+fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    path.iter().rposition(|&byte| byte == b'/').map_or((&[], path), |slash| (&path[..slash], &path[slash + 1..]))
+}
+
+/// `path` for a message.
+fn show(path: &[u8]) -> String {
+    crate::printable(cinderbox_protocol::tree::abridge(as_path(path)).as_bytes())
+}
+
+fn failure<E: Into<std::io::Error>>(action: &str, path: &[u8]) -> impl FnOnce(E) -> Error {
+    move |error| Error::io(format_args!("{action} {} in the workspace", show(path)), &error.into())
+}

@@ -1,0 +1,102 @@
+//! Holds the guest's changes against the host's folder as it is now.
+
+use std::io;
+
+use rustix::fs::{FileType, Stat};
+
+use super::baseline::{Baseline, Version};
+use super::fetch::{Blob, Fetched};
+use super::folder::{Folder, Found, Node};
+use super::{Changes, as_path, failure, join};
+use crate::Result;
+
+pub struct Plan<'a> {
+    pub folder: Folder,
+    pub fetched: &'a Fetched,
+    /// In the order of their paths.
+    pub steps: Vec<Step<'a>>,
+}
+
+pub struct Step<'a> {
+    pub path: &'a [u8],
+    /// The host's file or symlink.
+    pub old: Option<(Stat, Version)>,
+    pub new: Option<&'a Blob>,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Pending,
+    /// The host has made the same change.
+    Settled,
+    Conflict,
+    /// A conflict that no patch can express: something of the host's is in the way that is no file.
+    Blocked,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(folder: Folder, baseline: &Baseline, fetched: &'a Fetched) -> Result<Self> {
+        let mut plan = Self { folder, fetched, steps: Vec::new() };
+        for (path, new) in &fetched.files {
+            let step = plan.step(path, baseline.0.get(path).copied(), new.as_ref());
+            plan.steps.push(step.map_err(failure("read", path))?);
+        }
+        Ok(plan)
+    }
+
+    fn step(&self, path: &'a [u8], base: Option<Version>, new: Option<&'a Blob>) -> io::Result<Step<'a>> {
+        let (old, is_clear) = match self.folder.find(path)? {
+            Found::Nothing => (None, true),
+            Found::Obstacle(obstacle) => (None, self.is_removed(obstacle)),
+            Found::Node(_, Node::Folder(folder)) => (None, self.is_emptied(&folder, path)?),
+            Found::Node(stat, node) => match node.contents(&stat) {
+                Some((kind, contents)) => (Some((stat, Version::of(kind, contents)?)), true),
+                None => (None, false),
+            },
+        };
+        let verdict = match old.map(|(_, version)| version) {
+            host if host == new.map(|blob| blob.version) => Verdict::Settled,
+            _ if !is_clear => Verdict::Blocked,
+            host if host == base => Verdict::Pending,
+            _ => Verdict::Conflict,
+        };
+        Ok(Step { path, old, new, verdict })
+    }
+
+    /// Whether the guest removed it. If the host has changed it, that is a conflict of its own.
+    fn is_removed(&self, path: &[u8]) -> bool {
+        matches!(self.fetched.files.get(path), Some(None))
+    }
+
+    /// Whether only folders will be left in `folder`.
+    fn is_emptied(&self, folder: &Folder, at: &[u8]) -> io::Result<bool> {
+        for name in folder.names()? {
+            let (path, Some(stat)) = (join(at, &name), folder.stat(&name)?) else { continue };
+            let goes = match FileType::from_raw_mode(stat.st_mode) {
+                _ if super::git::is_reserved(&name) || path.len() > super::MAX_PATH => false,
+                FileType::Directory => self.is_emptied(&folder.descend(&name, false)?, &path)?,
+                _ => self.is_removed(&path),
+            };
+            if !goes {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn changes(&self) -> Changes {
+        let mut changes = Changes::default();
+        for step in &self.steps {
+            let list = match step.verdict {
+                Verdict::Settled => continue,
+                Verdict::Conflict | Verdict::Blocked => &mut changes.conflicts,
+                Verdict::Pending if step.old.is_none() => &mut changes.added,
+                Verdict::Pending if step.new.is_none() => &mut changes.removed,
+                Verdict::Pending => &mut changes.changed,
+            };
+            list.push(as_path(step.path).into());
+        }
+        changes
+    }
+}

@@ -1,0 +1,111 @@
+//! The workspace of a `run`, whose guest is gone afterwards: what is not applied is saved.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use super::baseline::Baseline;
+use super::fetch::Fetched;
+use super::folder::Folder;
+use super::plan::Plan;
+use super::{Applied, GUEST_PATH, Workspace, apply, split};
+use crate::error::Context;
+use crate::link::Link;
+use crate::store::create_folder;
+use crate::{Command, Ending, Error, Options, Report, Result, Store, host, lock};
+
+pub struct Transient {
+    workspace: Workspace,
+    baseline: Mutex<Baseline>,
+    /// Whether the changes are wanted, so that the guest must outlive its command.
+    pub applies: bool,
+}
+
+/// `command`, starting in the workspace if there is one and it names no other folder.
+pub fn starting_there<'a>(options: &Options, command: &'a Command) -> Result<Cow<'a, Command>> {
+    match (&options.grants.workspace, &command.workdir) {
+        (None, _) if options.apply => Err(Error::invalid("there is no workspace to apply", "add --workspace DIR")),
+        (Some(_), None) => Ok(Cow::Owned(Command { workdir: Some(GUEST_PATH.into()), ..command.clone() })),
+        _ => Ok(Cow::Borrowed(command)),
+    }
+}
+
+impl Transient {
+    pub fn new(store: &Store, root: &Path, room: u64, applies: bool) -> Self {
+        let workspace = Workspace { store: store.clone(), root: root.into(), room };
+        Self { workspace, baseline: Mutex::default(), applies }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.workspace.root
+    }
+
+    pub fn send(&self, link: &dyn Link, owner: Option<&str>) -> Result<()> {
+        self.workspace.send(link, owner).map(|baseline| *lock(&self.baseline) = baseline)
+    }
+
+    /// Applies the changes of a command that succeeded, or else saves them, and says so in `report`.
+    pub fn conclude(&self, link: &dyn Link, report: &mut Report) {
+        if !self.applies || matches!(report.ending, Ending::NotFound | Ending::NotExecutable) {
+            return;
+        }
+        let (baseline, mut applied) = (&mut *lock(&self.baseline), Applied::default());
+        let trouble = match report.ending {
+            Ending::CpuTimeLimit | Ending::GuestCrash | Ending::GuestShutdown => {
+                Some("the workspace's changes ended with the guest".into())
+            }
+            _ => match self.workspace.fetch(link, baseline) {
+                Ok(fetched) => self.workspace.settle(&fetched, baseline, report.status == 0, &mut applied),
+                Err(error) => Some(error.prefixed("the workspace's changes are lost").to_string()),
+            },
+        };
+        report.apply = Some(applied.into());
+        let Some(trouble) = trouble else { return };
+        if report.status == 0 {
+            (report.status, report.ending) = (125, Ending::Failure);
+        }
+        report.message = Some(report.message.take().map(|message| message + "\n  ").unwrap_or_default() + &trouble);
+    }
+}
+
+impl Workspace {
+    /// Returns what the user has to know, unless all was applied.
+    pub(super) fn settle(
+        &self,
+        fetched: &Fetched,
+        baseline: &mut Baseline,
+        succeeded: bool,
+        applied: &mut Applied,
+    ) -> Option<String> {
+        let why = match succeeded {
+            _ if fetched.files.is_empty() => return None,
+            true => self.apply(fetched, baseline, applied).err()?.to_string(),
+            false => "nothing was applied, because the command failed".into(),
+        };
+        Some(match self.save(fetched, baseline) {
+            Ok(folder) => {
+                let folder = applied.saved.insert(folder.display().to_string());
+                format!("{why}\n  the sandbox's changes are saved in {}", crate::printable(folder.as_bytes()))
+            }
+            Err(error) => format!("{why}\n  {}", error.prefixed("the sandbox's changes were not all saved")),
+        })
+    }
+
+    fn save(&self, fetched: &Fetched, baseline: &Baseline) -> Result<PathBuf> {
+        let saved = self.store.folder("unapplied")?.join(host::random_name());
+        let (files, patch) = (saved.join("files"), saved.join("changes.patch"));
+        create_folder(&files)?;
+        let folder = Folder(File::open(&files).on("open", &files)?.into());
+        for (path, blob) in fetched.files.iter().filter_map(|(path, blob)| Some((path, blob.as_ref()?))) {
+            let (at, name) = split(path);
+            let write = |parent| apply::write(&parent, name, None, blob, fetched.read(blob));
+            folder.descend(at, true).and_then(write).on("write to", &files)?;
+        }
+        // Without the host's folder there is nothing to compare with, and the files must do.
+        if let Ok(plan) = Folder::open(&self.root).and_then(|folder| Plan::new(folder, baseline, fetched)) {
+            File::create(&patch).and_then(|mut file| plan.write_patch(&mut file)).on("write", &patch)?;
+        }
+        Ok(saved)
+    }
+}
