@@ -83,12 +83,14 @@ impl Job {
                 confirm()
             }
             Self::Replace { destination, owner } => {
-                let (Account { uid, gid, .. }, path) = (Account::look_up(owner.as_deref().unwrap_or_default())?, path(destination));
+                let (Account { uid, gid, .. }, path) =
+                    (Account::look_up(owner.as_deref().unwrap_or_default())?, path(destination));
                 make_empty_folder(path)
                     .and_then(|()| Ok(rustix::fs::chown(path, Some(uid), Some(gid))?))
                     .or_cannot(format_args!("replace {}", path.display()))?;
                 confirm()?;
-                tree::receive(input, &Destination { path, name: None, trust: Trust::Full { uid, gid } }).map_err(explain)?;
+                tree::receive(input, &Destination { path, name: None, trust: Trust::Full { uid, gid } })
+                    .map_err(explain)?;
                 confirm()
             }
             Self::Send { source } => {

@@ -107,7 +107,19 @@ pub struct Usage {
 impl Report {
     pub(crate) fn new(ending: Ending, status: u8, message: Option<String>) -> Self {
         let (exit_code, signal, start, host, guest) = (None, None, None, None, None);
-        Self { status, ending, exit_code, signal, message, start, phases: Phases::default(), host, guest, apply: None, trace: None }
+        Self {
+            status,
+            ending,
+            exit_code,
+            signal,
+            message,
+            start,
+            phases: Phases::default(),
+            host,
+            guest,
+            apply: None,
+            trace: None,
+        }
     }
 
     pub(crate) fn killed_by(signal: u8) -> Self {

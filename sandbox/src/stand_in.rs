@@ -28,6 +28,11 @@ impl StandIn {
         copy::copy_out(&self, from, to, Path::new("/"), limit)
     }
 
+    /// Takes the guest's tree for a changed copy of `root`, writes its patch, and applies it.
+    pub fn apply(self, store: &crate::Store, root: &Path, limit: u64, patch: &mut dyn Write) -> Result<crate::Changes> {
+        crate::workspace::rehearse(&self, store, root, limit, patch)
+    }
+
     /// Logs what the socket holds already.
     pub fn watch(self, log: &Path) -> Result<()> {
         Feed::subscribe(&self, self.connect()?, Arc::new(Log::open(log, None, None)?)).map(|feed| feed.finish())

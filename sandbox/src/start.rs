@@ -93,7 +93,12 @@ pub fn first_command(vm: Arc<Vm>, command: &Command, [began, launched]: [Instant
 }
 
 /// The rest of [`first_command`], once the guest takes requests.
-pub fn wake_and_start(vm: Arc<Vm>, mut connection: Connection, command: &Command, times: [Instant; 3]) -> Result<Process> {
+pub fn wake_and_start(
+    vm: Arc<Vm>,
+    mut connection: Connection,
+    command: &Command,
+    times: [Instant; 3],
+) -> Result<Process> {
     let request = command.request(&vm.guest.image)?;
     if let Some(workspace) = vm.workspace.get() {
         workspace.send(&*vm, request.user.as_deref())?;

@@ -99,14 +99,30 @@ impl Vm {
                 let Boot { shape, kernel, image, guest, for_template } = *boot;
                 let origin = Origin::Boot { command_line: command_line(for_template, !console) };
                 let monitor = spawn(shape, origin, &image, vec![&kernel, &INITRAMFS.open(store)?])?;
-                Ok(Self { monitor, shape, guest, booted: true, workspace, store: store.clone(), base: Mutex::default() })
+                Ok(Self {
+                    monitor,
+                    shape,
+                    guest,
+                    booted: true,
+                    workspace,
+                    store: store.clone(),
+                    base: Mutex::default(),
+                })
             }
             Source::Restore(snapshot, working_set) => {
                 let Snapshot { manifest, contents, image } = *snapshot;
                 let Manifest { shape, machine, guest, .. } = manifest;
                 let origin = Origin::Restore { base: Base::of(&contents), machine, working_set };
                 let monitor = spawn(shape, origin, &image, contents.files().collect())?;
-                Ok(Self { monitor, shape, guest, booted: false, workspace, store: store.clone(), base: Mutex::new(contents) })
+                Ok(Self {
+                    monitor,
+                    shape,
+                    guest,
+                    booted: false,
+                    workspace,
+                    store: store.clone(),
+                    base: Mutex::new(contents),
+                })
             }
         }
     }

@@ -36,3 +36,4 @@ mod templates;
 mod terminal;
 mod tools;
 mod tty;
+mod workspace;

@@ -4,6 +4,7 @@ mod clones;
 mod guest;
 mod runs;
 mod saves;
+mod workspace;
 
 use cinderbox_sandbox::{Error, ErrorKind, Result};
 
@@ -12,7 +13,7 @@ use crate::results::Row;
 use crate::session::Session;
 
 const DEFAULT: &str = "restore python cold snapshot stdout stdin image scratch clones exec save fork";
-const OPTIONAL: &str = "chain sweep burst evicted";
+const OPTIONAL: &str = "chain sweep burst evicted workspace";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
 pub fn select(arguments: &Arguments) -> Result<Vec<&'static str>> {
@@ -45,6 +46,7 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "snapshot" => saves::first(session),
         "save" => saves::small(session),
         "fork" => saves::fork(session),
+        "workspace" => workspace::measure(session),
         "chain" => saves::chain(session),
         _ => unreachable!("`select` returns no other group"),
     }

@@ -132,7 +132,8 @@ impl Reader<'_> {
             }
             let path = join(at, &entry.name);
             // What went in comes back, even if it has been ignored since.
-            let went_in = if is_folder { self.baseline.has_files_in(&path) } else { self.baseline.0.contains_key(&path) };
+            let went_in =
+                if is_folder { self.baseline.has_files_in(&path) } else { self.baseline.0.contains_key(&path) };
             let reach = self.rules.judge(&path, is_folder);
             if reach == Reach::Nothing && !went_in {
                 if target.is_none() {
@@ -212,7 +213,9 @@ impl Reader<'_> {
         let mut depth = 1;
         while depth > 0 {
             match self.frame()? {
-                Some(Item::File(_) | Item::Folder(_)) if depth > MAX_DEPTH => return Err(self.malformed("too deep a tree")),
+                Some(Item::File(_) | Item::Folder(_)) if depth > MAX_DEPTH => {
+                    return Err(self.malformed("too deep a tree"));
+                }
                 Some(Item::File(_) | Item::Folder(_)) => depth += 1,
                 Some(Item::End) => depth -= 1,
                 _ => {}
@@ -236,7 +239,9 @@ impl Reader<'_> {
         match kind {
             frame::Kind::Contents => Ok(None),
             frame::Kind::Message => match frame::decode(&self.payload).map_err(self.explain)? {
-                Item::Failed(message) => Err(Error::from_guest(ErrorKind::Invalid, &message, "").prefixed("in the sandbox")),
+                Item::Failed(message) => {
+                    Err(Error::from_guest(ErrorKind::Invalid, &message, "").prefixed("in the sandbox"))
+                }
                 item => Ok(Some(item)),
             },
             _ => Err(self.malformed("a process's stream")),

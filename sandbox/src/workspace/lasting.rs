@@ -5,8 +5,6 @@ use std::io::Write;
 use std::path::Path;
 
 use super::baseline::Baseline;
-use super::folder::Folder;
-use super::plan::Plan;
 use super::{Applied, Changes, Workspace};
 use crate::command::path;
 use crate::error::Context;
@@ -36,9 +34,7 @@ impl Sandbox {
         let baseline = Baseline::read(&self.folder().join(BASELINE))?;
         let fetched = workspace.fetch(&*self.link(), &baseline)?;
         drop(turn);
-        let plan = Plan::new(Folder::open(&workspace.root)?, &baseline, &fetched)?;
-        plan.write_patch(patch).to("write the patch")?;
-        Ok(plan.changes())
+        workspace.diff(&fetched, &baseline, patch)
     }
 
     /// Makes the same changes in the host's folder. If a file changed on both sides, it writes nothing and fails

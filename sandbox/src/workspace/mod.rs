@@ -19,12 +19,14 @@ mod send;
 mod tests;
 
 use std::ffi::OsStr;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use crate::error::Context;
+use crate::link::Link;
 use crate::{Error, ErrorKind, Options, Result, Store};
 pub use lasting::{inherit, install};
 pub use run::{Transient, starting_there};
@@ -91,6 +93,15 @@ fn resolve(store: &Store, path: &Path) -> Result<PathBuf> {
         return Ok(root);
     };
     Err(Error::invalid(format!("the workspace {} {problem}", path.display()), "give --workspace your project's folder"))
+}
+
+/// For fuzzers: a diff and an apply, as if the guest behind `link` had just been sent `root`.
+pub fn rehearse(link: &dyn Link, store: &Store, root: &Path, room: u64, patch: &mut dyn Write) -> Result<Changes> {
+    let workspace = Workspace { store: store.clone(), root: resolve(store, root)?, room };
+    let mut baseline = workspace.write_tree(&mut std::io::sink(), &|symptom| link.explain(&symptom))?;
+    let fetched = workspace.fetch(link, &baseline)?;
+    workspace.diff(&fetched, &baseline, patch)?;
+    workspace.apply(&fetched, &mut baseline, &mut Applied::default())
 }
 
 /// Counts a tree against the limits, which are the same in both directions.

@@ -9,11 +9,13 @@ use flate2::read::ZlibEncoder;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use similar::{Algorithm, DiffTag};
 
-use super::baseline::{Kind, digest_all};
-use super::fetch::Blob;
-use super::folder::Found;
+use super::baseline::{Baseline, Kind, digest_all};
+use super::fetch::{Blob, Fetched};
+use super::folder::{Folder, Found};
 use super::plan::{Plan, Step, Verdict};
-use crate::printable;
+use super::{Changes, Workspace};
+use crate::error::Context;
+use crate::{Result, printable};
 
 /// A larger file is not compared in memory, and counts as binary.
 const MAX_TEXT: u64 = 8 << 20;
@@ -29,8 +31,15 @@ enum Side<'a> {
     Guest(&'a Blob),
 }
 
+impl Workspace {
+    /// The `patch` leads from the host's files as they are now to the guest's.
+    pub(super) fn diff(&self, fetched: &Fetched, baseline: &Baseline, patch: &mut dyn Write) -> Result<Changes> {
+        let plan = Plan::new(Folder::open(&self.root)?, baseline, fetched)?;
+        plan.write_patch(patch).to("write the patch").map(|()| plan.changes())
+    }
+}
+
 impl Plan<'_> {
-    /// From the host's files as they are now to the guest's.
     pub fn write_patch(&self, output: &mut dyn Write) -> io::Result<()> {
         let mut output = BufWriter::new(output);
         for step in self.steps.iter().filter(|step| matches!(step.verdict, Verdict::Pending | Verdict::Conflict)) {
@@ -40,7 +49,8 @@ impl Plan<'_> {
     }
 
     fn write_step(&self, &Step { path, old, new, .. }: &Step, output: &mut dyn Write) -> io::Result<()> {
-        let host = old.map_or(Side::Absent, |(stat, it)| Side::Host { path, kind: it.kind, len: stat.st_size.unsigned_abs() });
+        let host =
+            old.map_or(Side::Absent, |(stat, it)| Side::Host { path, kind: it.kind, len: stat.st_size.unsigned_abs() });
         let guest = new.map_or(Side::Absent, Side::Guest);
         match old.map(|(_, version)| version).zip(new.map(|blob| blob.version)) {
             Some((old, new)) if (old.kind == Kind::Symlink) != (new.kind == Kind::Symlink) => {
@@ -57,11 +67,14 @@ impl Plan<'_> {
         let header = format!("{}index {}..{}{mode}\n", header(path, old, new), self.id(old)?, self.id(new)?);
         if let (Some(before), Some(after)) = (self.text(old)?, self.text(new)?) {
             let name = |side: Side, prefix| side.mode().map_or("/dev/null".into(), |_| quote(prefix, path));
-            let (names, hunks) = (format!("--- {}\n+++ {}\n", name(old, "a/"), name(new, "b/")), hunks(&before, &after));
+            let (names, hunks) =
+                (format!("--- {}\n+++ {}\n", name(old, "a/"), name(new, "b/")), hunks(&before, &after));
             if hunks.is_empty() {
                 return output.write_all(header.as_bytes());
             } else if is_harmless(&hunks) {
-                return [header.as_bytes(), names.as_bytes(), &hunks].iter().try_for_each(|part| output.write_all(part));
+                return [header.as_bytes(), names.as_bytes(), &hunks]
+                    .iter()
+                    .try_for_each(|part| output.write_all(part));
             }
             // One odd character must not hide a change from its reader. git skips these lines.
             (names + &printable(&hunks)).lines().try_for_each(|line| writeln!(output, "# {line}"))?;

@@ -10,9 +10,7 @@ use rustix::io::Errno;
 use super::git::{self, Repository};
 use super::{Workspace, as_path, split};
 use crate::error::Context;
-use crate::{Error, Result};
-
-const MAX_FILE_LEN: u64 = 1 << 20;
+use crate::{Result, text_file};
 
 /// Follows a walk, with the rules of each folder that it is in.
 pub struct Rules {
@@ -47,7 +45,8 @@ impl Rules {
         let (top, repository) = found.map_or((root.as_path(), None), |(top, repository)| (top, Some(repository)));
         let within = root.strip_prefix(top).unwrap_or(root);
         let tracked = repository.iter().flat_map(Repository::tracked);
-        let tracked = tracked.filter_map(|it| Some(as_path(&it).strip_prefix(within).ok()?.as_os_str().as_bytes().into()));
+        let tracked =
+            tracked.filter_map(|it| Some(as_path(&it).strip_prefix(within).ok()?.as_os_str().as_bytes().into()));
         let of_git = repository.iter().flat_map(|it| [it.own.clone(), it.common.clone()]);
         let mut folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(top)).collect();
         folders.reverse();
@@ -124,34 +123,17 @@ impl Level {
 fn patterns(folder: &Path, files: impl IntoIterator<Item = PathBuf>) -> Result<Gitignore> {
     let mut builder = GitignoreBuilder::new(folder);
     for file in files {
-        match file.metadata() {
-            Ok(about) if !about.is_file() => continue,
-            Ok(about) if about.len() > MAX_FILE_LEN => {
-                return Err(Error::invalid(format!("{} is larger than 1M", file.display()), "shorten it"));
-            }
-            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {
-                continue;
-            }
-            _ => {}
-        }
-        for line in decode(&std::fs::read(&file).on("read", &file)?).lines() {
+        let text = match file.metadata().map(|about| about.is_file()).map_err(|error| Errno::from_io_error(&error)) {
+            Ok(false) | Err(Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => continue,
+            _ => text_file::read(&file)?,
+        };
+        // A byte of another encoding matches any one byte.
+        for line in String::from_utf8_lossy(&text).replace('\u{fffd}', "?").lines() {
             // As to git, a malformed pattern matches nothing.
             let _ = builder.add_line(None, &escape_braces(line));
         }
     }
     builder.build().map_err(std::io::Error::other).on("use the ignore files in", folder)
-}
-
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // A byte of another encoding matches any one byte.
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).replace('\u{fffd}', "?"),
-    }
 }
 
 /// To the `ignore` crate braces hold alternatives, and to git they are ordinary.

@@ -186,13 +186,13 @@ fn next_data(file: &File, offset: u64, end: u64) -> (u64, u64) {
 }
 
 impl Entry {
-pub fn new(name: &[u8], stat: &Stat) -> Self {
-    let time = |seconds, nanoseconds| Time { seconds, nanoseconds: u32::try_from(nanoseconds).unwrap_or(0) };
-    Self {
-        name: name.to_vec().into(),
-        mode: stat.st_mode & 0o7777,
-        accessed: time(stat.st_atime, stat.st_atime_nsec),
-        modified: time(stat.st_mtime, stat.st_mtime_nsec),
+    pub fn new(name: &[u8], stat: &Stat) -> Self {
+        let time = |seconds, nanoseconds| Time { seconds, nanoseconds: u32::try_from(nanoseconds).unwrap_or(0) };
+        Self {
+            name: name.to_vec().into(),
+            mode: stat.st_mode & 0o7777,
+            accessed: time(stat.st_atime, stat.st_atime_nsec),
+            modified: time(stat.st_mtime, stat.st_mtime_nsec),
+        }
     }
-}
 }

@@ -1,4 +1,5 @@
 //! A copy out of the guest changes nothing outside its destination, sets no set-id bit and keeps to its limit.
+//! Nor does an apply, which also leaves `.git` alone, and whose patch is safe to print.
 
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
@@ -8,12 +9,15 @@ use std::path::{Path, PathBuf};
 use cinderbox_protocol::Reply;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
+use cinderbox_sandbox::Store;
 
-use super::{add_mostly, add_raw, check_message, converse, frames, text};
+use super::{add_mostly, add_raw, check_message, converse, converse_within, frames, steers_a_terminal, text};
 use crate::input::Input;
 
 /// How far the destination lies below the temporary folder.
 const DEPTH: usize = 3;
+/// A patch holds a file and a compressor in memory.
+const MAX_PATCH_HEAP: usize = 8 << 20;
 
 pub fn copy_out(input: &mut Input<'_>) {
     let root = tempfile::tempdir().unwrap();
@@ -35,12 +39,38 @@ pub fn copy_out(input: &mut Input<'_>) {
     assert!(stored(&to) <= limit, "the copy is over its limit");
 }
 
+pub fn apply(input: &mut Input<'_>) {
+    let [root, store] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (to, outside) = (root.path().join("1/2/to"), root.path().join("1/2/outside"));
+    for folder in [&to.join(".git"), &to.join("b"), &outside] {
+        fs::create_dir_all(folder).and_then(|()| fs::write(folder.join("a"), "kept")).unwrap();
+    }
+    std::os::unix::fs::symlink("../outside", to.join("planted")).unwrap();
+
+    let (limit, stream) = (input.pick(&[1 << 20, 10_000]), any_tree(input, &outside));
+    if !stays_within(&stream, root.path()) {
+        return;
+    }
+    let guarded = || [survey(root.path(), &to), survey(&to.join(".git"), &to)];
+    let (before, store, mut patch) = (guarded(), Store::at(store.path()).unwrap(), Vec::new());
+    if let Err(error) = converse_within(MAX_PATCH_HEAP, &stream, |agent| agent.apply(&store, &to, limit, &mut patch)) {
+        check_message(&error.to_string());
+    }
+    assert_eq!(guarded(), before, "something outside the workspace or in .git changed");
+    let reserved =
+        survey(&to, &to.join(".git")).into_iter().find(|(path, ..)| path.ends_with(".git") || path.ends_with(".GiT"));
+    assert_eq!(reserved, None);
+    assert!(stored(&to) <= limit + 100, "the workspace is over its limit");
+    assert!(!String::from_utf8(patch).unwrap().replace("\r\n", "").contains(steers_a_terminal));
+}
+
 fn any_tree(input: &mut Input<'_>, outside: &Path) -> Vec<u8> {
     let name = |input: &mut Input<'_>| match input.below(16) {
         0 => outside.as_os_str().as_bytes().to_vec(),
         1 => input.bytes(8).to_vec(),
         2 => input.pick(&["..", ".", "", "planted/a", "a\0", "\x1b\n"]).into(),
         3 => vec![b'n'; input.pick(&[255, 256])],
+        4 => input.pick(&[".git", ".GiT"]).into(),
         _ => input.pick(&["a", "b", "planted"]).into(),
     };
     let entry = |input: &mut Input<'_>| {

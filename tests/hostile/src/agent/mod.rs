@@ -21,9 +21,10 @@ const MAX_HEAP: usize = 1 << 20;
 
 pub fn agent(bytes: &[u8]) {
     let input = &mut Input(bytes);
-    match input.below(3) {
+    match input.below(4) {
         0 => command(input),
         1 => copy::copy_out(input),
+        2 => copy::apply(input),
         _ => audit(input),
     }
 }
@@ -74,10 +75,14 @@ fn audit(input: &mut Input<'_>) {
 
 /// Runs `host` against an agent that has sent `stream` and then closed its side.
 fn converse<T>(stream: &[u8], host: impl FnOnce(StandIn) -> T) -> T {
+    converse_within(MAX_HEAP, stream, host)
+}
+
+fn converse_within<T>(max_heap: usize, stream: &[u8], host: impl FnOnce(StandIn) -> T) -> T {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(&stream[..stream.len().min(MAX_STREAM)]).unwrap();
     theirs.shutdown(Shutdown::Write).unwrap();
-    heap::within(MAX_HEAP, || host(StandIn(ours)))
+    heap::within(max_heap, || host(StandIn(ours)))
 }
 
 /// The kind and payload of each frame, read without the code under test. The last may be cut short.

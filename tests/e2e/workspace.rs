@@ -1,0 +1,98 @@
+//! `--workspace`, `diff` and `apply`.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{Home, Scratch, sh};
+
+/// Runs `script` on the host, in `folder`.
+#[track_caller]
+fn host(folder: &Scratch, script: &str) -> String {
+    let output = Command::new("bash").args(["-ec", script]).current_dir(folder.root()).output().unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn events(log: &str, kind: &str) -> Vec<Value> {
+    let lines = fs::read_to_string(log).unwrap();
+    lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).filter(|it| it["event"] == kind).collect()
+}
+
+#[test]
+fn a_run_works_in_a_copy_that_comes_back_only_with_apply() {
+    let (project, logs) = (Scratch::new(), Scratch::new());
+    let (path, log) = (project.path(""), logs.path("audit"));
+    host(&project, "echo 0 | tee a gone .env; echo .env >.gitignore; git init -q; git add .");
+    let script = "echo 1 | tee a new .env >.git/config.new; rm gone; pwd; stat -c %u . a; git diff --name-status";
+    let seen = sh(&["--workspace", &path, "-u", "1234"], &format!("test ! -e .env; {script}")).ok();
+    assert_eq!(seen, "/workspace\n1234\n1234\nM\ta\nD\tgone\n");
+    assert_eq!(host(&project, "cat *"), "0\n0\n");
+
+    let options = ["--workspace", &path, "--apply", "--audit", &log, "-w", "/tmp"];
+    assert!(sh(&options, &format!("pwd; cd /workspace; {script}")).ok().starts_with("/tmp\n"));
+    assert_eq!(host(&project, "ls; cat a new .env; test ! -e .git/config.new"), "a\nnew\n1\n1\n0\n");
+    assert_eq!(events(&log, "workspace")[0]["path"], project.root().to_str().unwrap());
+    let applied = &events(&log, "apply")[0];
+    assert_eq!([&applied["added"], &applied["changed"], &applied["removed"]], [1, 1, 1]);
+
+    sh(&["--apply"], "true").finish().failed("no workspace", "--workspace");
+    sh(&["--workspace", &project.path("a")], "true").finish().failed("not a folder", "--workspace");
+    host(&project, "head -c 15900K /dev/zero >large");
+    let small = ["--workspace", &path, "--cold", "--memory", "96M", "--disk", "16M"];
+    sh(&small, "true").finish().failed("no space left", "--disk");
+}
+
+#[test]
+fn the_work_of_a_run_that_fails_times_out_or_conflicts_is_saved() {
+    let project = Scratch::new();
+    let path = project.path("");
+    for (limit, ending, status, cause) in [
+        ("1h", "exit 3", 3, "the command failed"),
+        ("5s", "sleep 300", 124, "time limit"),
+        ("1h", "until test -e /done; do sleep 0.1; done", 125, "both the host and the sandbox changed a"),
+    ] {
+        project.file("a", "0\n");
+        let script = format!("trap 'touch /done' USR1; echo guest | tee a b >/dev/null; echo ready; {ending}");
+        let mut job = sh(&["--workspace", &path, "--apply", "--timeout", limit], &script).spawn();
+        job.expect_line("ready");
+        project.file("a", "host\n");
+        if status == 125 {
+            job.signal(rustix::process::Signal::USR1);
+        }
+        let outcome = job.finish();
+        let saved = outcome.exited(status).said(cause).stderr.rsplit_once("saved in ").unwrap().1.trim();
+        assert_eq!(host(&project, &format!("cat * {saved}/files/*; rm -r {saved}")), "host\nguest\nguest\n");
+    }
+}
+
+#[test]
+fn a_sandbox_and_its_fork_have_the_workspace_and_a_restore_only_its_files() {
+    let (home, project, other) = (Home::with_template(), Scratch::new(), Scratch::new());
+    let (path, log) = (project.path(""), other.path("audit"));
+    host(&project, "echo 0 | tee a b");
+    let guest = home.create(&["--workspace", &path, "--audit", &log]);
+    let call = |action, name: &str| home.cinderbox(&[action, name]);
+    guest.sh("echo 1 >a");
+    assert!(call("diff", &guest.name).ok().ends_with("--- a/a\n+++ b/a\n@@ -1,1 +1,1 @@\n-0\n+1\n"));
+    assert_eq!(call("apply", &guest.name).ok(), "0 added, 1 changed, 0 removed\n");
+
+    let fork = guest.fork(1).remove(0);
+    fork.sh("echo fork | tee a b");
+    assert_eq!(call("apply", &fork.name).ok(), "0 added, 2 changed, 0 removed\n");
+    assert_eq!(call("diff", &guest.name).ok(), "");
+    guest.sh("echo parent | tee b c");
+    for action in ["diff", "apply"] {
+        call(action, &guest.name).finish().exited(1).said("both the host and the sandbox changed b");
+    }
+    assert_eq!(host(&project, "cat *"), "fork\nfork\n");
+    let conflicts: Vec<_> = events(&log, "apply").into_iter().map(|it| it["conflicts"].clone()).collect();
+    assert_eq!((conflicts, events(&log, "workspace").len()), (vec![0.into(), 0.into(), 1.into()], 2));
+
+    guest.save("saved");
+    let restored = home.create(&["--from", "saved"]);
+    assert_eq!(restored.sh("ls /workspace"), "a\nb\nc\n");
+    call("apply", &restored.name).finish().failed("has no workspace", "--workspace");
+    assert_eq!(home.sh(&["--from", "saved", "--workspace", &other.path("")], "ls").ok(), "audit\n");
+}
