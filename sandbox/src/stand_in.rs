@@ -10,6 +10,7 @@ use cinderbox_protocol::{Request, Start};
 
 use crate::agent::{self, Connection};
 use crate::audit::{Feed, Log};
+pub use crate::egress::probes as egress;
 use crate::error::Context;
 use crate::link::Link;
 use crate::{Copied, Error, ErrorKind, Process, Report, Result, Usage, copy};

@@ -1,7 +1,9 @@
 //! Passes HTTP/1.1 requests on one at a time, to change their heads. Bodies stream.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Mutex, OnceLock};
+use std::task::Poll;
 
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Bytes, Incoming};
@@ -13,6 +15,7 @@ use hyper::service::service_fn;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::task::coop::unconstrained;
 
 use super::denial::Cause;
 use super::mask::Masker;
@@ -61,9 +64,9 @@ pub async fn forward(guest: impl Stream, server: impl Stream, route: &Route, pur
         served = &mut to_guest => served,
         _ = to_server.with_upgrades() => {
             // The server has closed, or has agreed to an upgrade. One more turn takes up its last reply.
-            match std::future::poll_fn(|cx| to_guest.as_mut().poll(cx).into()).await {
-                std::task::Poll::Ready(served) => served,
-                std::task::Poll::Pending => {
+            match unconstrained(poll_fn(|cx| Poll::Ready(to_guest.as_mut().poll(cx)))).await {
+                Poll::Ready(served) => served,
+                Poll::Pending => {
                     if lock(&forwarder.upgrade).is_none() {
                         to_guest.as_mut().graceful_shutdown();
                     }

@@ -7,15 +7,18 @@ mod authority;
 mod denial;
 mod dial;
 mod forward;
-pub(crate) mod mask;
+mod mask;
 mod masked;
 mod open;
-pub(crate) mod opening;
+mod opening;
+pub mod probes;
 mod proxy;
 mod relay;
 mod resolve;
 mod streams;
 mod substitute;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

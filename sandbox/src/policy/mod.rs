@@ -8,6 +8,8 @@ mod rules;
 mod secret;
 mod surroundings;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 

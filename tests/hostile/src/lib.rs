@@ -7,6 +7,7 @@ mod block;
 #[allow(dead_code, reason = "the devices' own tests use the rest")]
 #[path = "../../../vmm/tests/devices/driver.rs"]
 mod driver;
+mod egress;
 #[path = "../../fixtures/erofs.rs"]
 mod erofs;
 mod heap;
@@ -22,6 +23,7 @@ mod vsock;
 
 pub use agent::agent;
 pub use block::block;
+pub use egress::{masker, names, opening};
 pub use layers::layers;
 pub use snapshot::snapshot;
 pub use transport::transport;

@@ -33,6 +33,21 @@ fn the_host_keeps_its_promises_whatever_the_agent_sends() {
 }
 
 #[test]
+fn any_name_is_refused_or_plain_text() {
+    holds(cinderbox_hostile::names, 5000);
+}
+
+#[test]
+fn any_opening_gets_one_verdict_however_it_is_cut() {
+    holds(cinderbox_hostile::opening, 5000);
+}
+
+#[test]
+fn secrets_are_masked_however_a_stream_is_cut() {
+    holds(cinderbox_hostile::masker, 5000);
+}
+
+#[test]
 fn a_forged_snapshot_is_refused_or_safe_to_use() {
     holds(cinderbox_hostile::snapshot, 900);
 }
