@@ -15,6 +15,7 @@ use std::sync::mpsc::{self, SyncSender};
 
 use cinderbox_protocol::tree::{self, Destination, Source, Trust};
 use cinderbox_protocol::{Bytes, Failure, Reply, frame};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::SendFlags;
 
 use crate::connection::Parts;
@@ -63,7 +64,7 @@ impl Job {
         rustix::io::ioctl_fionbio(socket, false)?;
         let (mut input, mut output) = (BufReader::new(unread.as_slice().chain(Socket(socket))), Socket(socket));
         output.write_all(unsent)?;
-        if let Err(error) = self.run(&mut input, &mut output) {
+        if let Err(error) = self.run(socket, &mut input, &mut output) {
             frame::write_message(&mut output, &Reply::from(error))?;
         }
         // To close a socket with unread input may reset it and lose the reply.
@@ -71,7 +72,7 @@ impl Job {
         Ok(())
     }
 
-    fn run(&self, input: &mut dyn Read, mut output: &mut dyn Write) -> Result<()> {
+    fn run(&self, socket: &OwnedFd, input: &mut BufReader<impl Read>, mut output: &mut dyn Write) -> Result<()> {
         let mut confirm = || frame::write_message(&mut output, &Reply::Done).or_cannot("answer the host");
         match self {
             Self::Receive { destination, name, owner } => {
@@ -97,11 +98,20 @@ impl Job {
                 let source = Source::open(path(source)).map_err(explain)?;
                 confirm()?;
                 // The tree itself tells the host of a failure.
-                let _ = source.send(output);
+                let _ = source.send_heeding(output, &mut || unwanted(socket, input));
                 Ok(())
             }
         }
     }
+}
+
+/// What the host has said of the tree that it is being sent, without waiting for it to say anything.
+fn unwanted(socket: &OwnedFd, input: &mut BufReader<impl Read>) -> Option<u64> {
+    let is_ready =
+        || rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+    let mut payload = Vec::new();
+    (!input.buffer().is_empty() || is_ready()).then(|| frame::read(input, tree::MAX_CHUNK, &mut payload))?.ok()?;
+    if let Ok(tree::Item::Unwanted(number)) = frame::decode(&payload) { Some(number) } else { None }
 }
 
 /// A folder that is there stays, since a snapshot's processes may work in it.

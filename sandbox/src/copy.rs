@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use cinderbox_protocol::tree::{self, Destination, Source, Summary, Trust};
 use cinderbox_protocol::{Failure, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::SendFlags;
 
 use crate::agent::{Connection, unexpected};
 use crate::command::{bytes, path};
@@ -119,6 +120,16 @@ impl<'a> Channel<'a> {
             Ok(Reply::Failed { kind, message }) => Err(refusal(kind, &message)),
             Ok(other) => Err(self.link.explain(&unexpected(&other))),
             Err(symptom) => Err(self.link.explain(&symptom)),
+        }
+    }
+
+    /// Tells the sender of a tree, if that takes no waiting, that it may cut the entry with this number short.
+    pub fn decliner(&mut self) -> impl Fn(u64) + use<> {
+        let socket = std::sync::Arc::clone(&self.connection.stream().socket);
+        move |number| {
+            let mut message = Vec::new();
+            cinderbox_protocol::frame::encode(&tree::Item::Unwanted(number), &mut message);
+            let _ = rustix::net::send(&socket, &message, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 

@@ -39,8 +39,11 @@ fn a_run_works_in_a_copy_that_comes_back_only_with_apply() {
 
     sh(&["--apply"], "true").finish().failed("no workspace", "--workspace");
     sh(&["--workspace", &project.path("a")], "true").finish().failed("not a folder", "--workspace");
+    let small = ["--workspace", &path, "--apply", "--cold", "--memory", "96M", "--disk", "16M"];
+    // These links are more than the host would read, so the agent must leave them out.
+    sh(&small, "head -c 8M /dev/zero >.env; for n in {1..12}; do ln .env .git/$n; done; echo 2 >a").ok();
+    assert_eq!(host(&project, "cat a new"), "2\n1\n");
     host(&project, "head -c 15900K /dev/zero >large");
-    let small = ["--workspace", &path, "--cold", "--memory", "96M", "--disk", "16M"];
     sh(&small, "true").finish().failed("no space left", "--disk");
 }
 

@@ -26,6 +26,8 @@ const PATIENCES: u32 = 20;
 const DISKS: u64 = 4;
 /// No frame is free, so the limit also ends an endless stream.
 const FRAME_COST: u64 = 128;
+/// After this much of an ignored file or folder, the agent is asked to leave out the rest.
+const WORTH_DECLINING: u64 = 64 << 10;
 const MAX_NAME: usize = 255;
 const MAX_TARGET: usize = 4095;
 
@@ -65,13 +67,14 @@ impl Read for Spooled<'_> {
 impl Workspace {
     pub(super) fn fetch(&self, link: &dyn Link, baseline: &Baseline) -> Result<Fetched> {
         let mut channel = Channel::open(link, Request::CopyOut { source: bytes(GUEST_PATH) })?;
-        let time = channel.patience.saturating_mul(PATIENCES);
-        self.read_tree(&mut channel, &|symptom| link.explain(&symptom), baseline, time)
+        let (time, decline) = (channel.patience.saturating_mul(PATIENCES), channel.decliner());
+        self.read_tree(&mut channel, &decline, &|symptom| link.explain(&symptom), baseline, time)
     }
 
     pub(super) fn read_tree(
         &self,
         input: &mut dyn Read,
+        decline: &dyn Fn(u64),
         explain: &dyn Fn(io::Error) -> Error,
         baseline: &Baseline,
         time: Duration,
@@ -80,6 +83,8 @@ impl Workspace {
         let uses_sha256 = rules.repository.as_ref().is_some_and(|repository| repository.uses_sha256());
         let mut reader = Reader {
             input,
+            decline,
+            begun: 0,
             explain,
             payload: Vec::new(),
             deadline: Instant::now().checked_add(time),
@@ -103,6 +108,9 @@ impl Workspace {
 
 struct Reader<'a> {
     input: &'a mut dyn Read,
+    decline: &'a dyn Fn(u64),
+    /// How many files, folders and symlinks have begun.
+    begun: u64,
     explain: &'a dyn Fn(io::Error) -> Error,
     payload: Vec<u8>,
     deadline: Option<Instant>,
@@ -210,8 +218,11 @@ impl Reader<'_> {
 
     /// Reads past the file or folder that has just begun.
     fn discard(&mut self) -> Result<()> {
-        let mut depth = 1;
+        let (mut depth, mut number, far) = (1, Some(self.begun), self.stream_left.saturating_sub(WORTH_DECLINING));
         while depth > 0 {
+            if let Some(number) = number.take_if(|_| self.stream_left < far) {
+                (self.decline)(number);
+            }
             match self.frame()? {
                 Some(Item::File(_) | Item::Folder(_)) if depth > MAX_DEPTH => {
                     return Err(self.malformed("too deep a tree"));
@@ -242,7 +253,10 @@ impl Reader<'_> {
                 Item::Failed(message) => {
                     Err(Error::from_guest(ErrorKind::Invalid, &message, "").prefixed("in the sandbox"))
                 }
-                item => Ok(Some(item)),
+                item => {
+                    self.begun += u64::from(matches!(item, Item::File(_) | Item::Folder(_) | Item::Symlink(..)));
+                    Ok(Some(item))
+                }
             },
             _ => Err(self.malformed("a process's stream")),
         }

@@ -54,6 +54,10 @@ pub enum Item {
     /// Why the sender gives up.
     #[n(6)]
     Failed(#[n(0)] String),
+    /// From the receiver: it discards this file or folder, so the sender may end it early. Files, folders and
+    /// symlinks count from 1, in the order in which they begin.
+    #[n(48)]
+    Unwanted(#[n(0)] u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

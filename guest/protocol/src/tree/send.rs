@@ -12,6 +12,8 @@ use rustix::io::Errno;
 use super::{Context, Entry, Error, Item, MAX_CHUNK, MAX_DEPTH, Result, Summary, Time, as_path, refusal, too_deep};
 use crate::frame::{self, HEADER_LEN, Kind};
 
+/// After so many entries, and after each full chunk, the sender looks for word from the receiver.
+const HEED_EVERY: u64 = 32;
 const SYSFS_MAGIC: rustix::fs::FsWord = 0x6265_6572;
 
 /// Something that exists and can be sent.
@@ -31,7 +33,14 @@ impl<'a> Source<'a> {
 
     /// If a file cannot be read, the receiver is told too.
     pub fn send(self, output: &mut dyn Write) -> Result<Summary> {
+        self.send_heeding(output, &mut || None)
+    }
+
+    /// Asks `unwanted` now and then for the number in the next [`Item::Unwanted`], if one has come.
+    pub fn send_heeding(self, output: &mut dyn Write, unwanted: &mut dyn FnMut() -> Option<u64>) -> Result<Summary> {
         let mut sender = Sender {
+            unwanted,
+            last_unwanted: 0,
             output: BufWriter::with_capacity(MAX_CHUNK, output),
             chunk: vec![0; HEADER_LEN + MAX_CHUNK],
             folders: Vec::new(),
@@ -87,8 +96,10 @@ struct Sender<'a> {
     output: BufWriter<&'a mut dyn Write>,
     /// Room for a whole frame, so that it takes one write.
     chunk: Vec<u8>,
-    /// The folders that are being read, outermost first, each with its path's length in `path`.
-    folders: Vec<(Dir, usize)>,
+    /// The folders that are being read, outermost first, each with its path's length in `path` and its number.
+    folders: Vec<(Dir, usize, u64)>,
+    unwanted: &'a mut dyn FnMut() -> Option<u64>,
+    last_unwanted: u64,
     summary: Summary,
     /// Of the current entry, for messages only.
     path: PathBuf,
@@ -97,7 +108,16 @@ struct Sender<'a> {
 impl Sender<'_> {
     fn walk(&mut self, source: Source) -> Result<()> {
         self.entry(b"", source.opened)?;
-        while let Some((folder, path_len)) = self.folders.last_mut() {
+        loop {
+            if self.summary.entries.is_multiple_of(HEED_EVERY) {
+                self.heed();
+            }
+            let unwanted = self.folders.binary_search_by_key(&self.last_unwanted, |folder| folder.2);
+            while unwanted.is_ok_and(|depth| self.folders.len() > depth) {
+                self.folders.pop();
+                self.item(&Item::End)?;
+            }
+            let Some((folder, path_len, _)) = self.folders.last_mut() else { return Ok(()) };
             self.path = as_path(&self.path.as_os_str().as_encoded_bytes()[..*path_len]).into();
             let Some(child) = folder.read().transpose().or_cannot("read", &self.path)? else {
                 self.folders.pop();
@@ -120,7 +140,14 @@ impl Sender<'_> {
                 }
             }
         }
-        Ok(())
+    }
+
+    /// Takes the receiver's word, and says whether the latest entry is unwanted or lies in a folder that is.
+    fn heed(&mut self) -> bool {
+        while let Some(number) = (self.unwanted)() {
+            self.last_unwanted = number;
+        }
+        self.last_unwanted == self.summary.entries || self.folders.iter().any(|folder| folder.2 == self.last_unwanted)
     }
 
     fn entry(&mut self, name: &[u8], opened: Opened) -> Result<()> {
@@ -134,7 +161,11 @@ impl Sender<'_> {
             }
             Opened::Folder(..) if self.folders.len() == MAX_DEPTH => too_deep(&self.path),
             Opened::Folder(stat, fd) => {
-                self.folders.push((Dir::new(fd).or_cannot("read", &self.path)?, self.path.as_os_str().len()));
+                self.folders.push((
+                    Dir::new(fd).or_cannot("read", &self.path)?,
+                    self.path.as_os_str().len(),
+                    self.summary.entries,
+                ));
                 self.item(&Item::Folder(Entry::new(name, &stat)))
             }
         }
@@ -163,6 +194,9 @@ impl Sender<'_> {
                 self.output.write_all(&self.chunk[..HEADER_LEN + len]).map_err(Error::Stream)?;
                 offset += len as u64;
                 self.summary.bytes += len as u64;
+                if len == MAX_CHUNK && self.heed() {
+                    return Ok(());
+                }
             }
         }
         Ok(())

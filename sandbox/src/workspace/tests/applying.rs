@@ -97,3 +97,22 @@ fn what_a_run_cannot_apply_is_saved() {
         assert_eq!(bench.survey("host"), bench.survey("guest"));
     }
 }
+
+#[test]
+fn large_ignored_files_are_cut_short_and_their_neighbours_are_not() {
+    let mut bench = Bench::new("echo 'junk*' >.gitignore; for d in a b c; do mkdir $d; seq 50000 >$d/kept; done");
+    bench.sh("guest", "for d in a b c; do echo >>$d/kept; ln -s kept $d/junk-link; mkdir -p $d/junk/in; done");
+    // With its hard links, each of these alone is more than the host would read.
+    bench.sh("guest", "head -c 8M /dev/zero >junk; for n in {1..20}; do ln junk a/junk$n; ln junk b/junk/in/$n; done");
+    let ((mut input, mut output), (decline, declined)) = (io::pipe().unwrap(), std::sync::mpsc::channel());
+    let guest = bench.path("guest");
+    let agent = std::thread::spawn(move || {
+        Source::open(&guest).unwrap().send_heeding(&mut output, &mut || declined.try_recv().ok()).unwrap()
+    });
+    let decline = |number| _ = decline.send(number);
+    let fetched = bench.workspace.read_tree(&mut input, &decline, &explain, &bench.baseline, Duration::MAX).unwrap();
+    assert!(agent.join().unwrap().bytes < 16 << 20);
+    bench.workspace.apply(&fetched, &mut bench.baseline, &mut Applied::default()).unwrap();
+    bench.sh("guest", "rm -r junk */junk*");
+    assert_eq!(bench.survey("host"), bench.survey("guest"));
+}

@@ -70,7 +70,7 @@ impl Bench {
     }
 
     fn read(&self, mut stream: impl Read) -> Result<Fetched> {
-        self.workspace.read_tree(&mut stream, &explain, &self.baseline, Duration::MAX)
+        self.workspace.read_tree(&mut stream, &drop, &explain, &self.baseline, Duration::MAX)
     }
 
     fn fetch(&self) -> Fetched {
