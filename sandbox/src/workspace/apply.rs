@@ -90,7 +90,7 @@ pub fn write(parent: &Folder, name: &[u8], old: Option<&Stat>, blob: &Blob, mut 
 fn keep_mode(mode: u32, kind: Kind) -> u32 {
     match kind {
         _ if kind == Kind::of_file(mode) => mode,
-        Kind::Executable => mode | 0o100 | (mode & 0o044) >> 2,
+        Kind::Executable => mode | 0o100 | ((mode & 0o044) >> 2),
         _ => mode & 0o666,
     }
 }
