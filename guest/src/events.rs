@@ -23,6 +23,13 @@ pub enum Source {
     Stderr(u64),
     /// The `cgroup.events` file of a command that left processes behind.
     Cgroup(u64),
+    /// The listener at which connections to the outside arrive.
+    Outbound,
+    NameServer,
+    /// The connection on which the host rules on lookups and connections.
+    Verdicts,
+    /// Either socket of a network connection.
+    Flow(u64),
 }
 
 impl Source {
@@ -36,6 +43,10 @@ impl Source {
             Self::Stdout(id) => (5, id),
             Self::Stderr(id) => (6, id),
             Self::Cgroup(id) => (7, id),
+            Self::Outbound => (8, 0),
+            Self::NameServer => (9, 0),
+            Self::Verdicts => (10, 0),
+            Self::Flow(id) => (11, id),
         };
         id << 8 | tag
     }
@@ -50,16 +61,20 @@ impl Source {
             4 => Self::Stdin(id),
             5 => Self::Stdout(id),
             6 => Self::Stderr(id),
-            _ => Self::Cgroup(id),
+            7 => Self::Cgroup(id),
+            8 => Self::Outbound,
+            9 => Self::NameServer,
+            10 => Self::Verdicts,
+            _ => Self::Flow(id),
         }
     }
 
     /// Streams are edge-triggered, so that back-pressure needs no system call to mute them.
     fn interest(self) -> EventFlags {
         match self {
-            Self::Listener | Self::Children => EventFlags::IN,
+            Self::Listener | Self::Children | Self::Outbound | Self::NameServer => EventFlags::IN,
             Self::AwaitedCgroup | Self::Cgroup(_) => EventFlags::PRI | EventFlags::ET,
-            Self::Connection(_) => EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET,
+            Self::Connection(_) | Self::Verdicts | Self::Flow(_) => EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET,
             Self::Stdin(_) => EventFlags::OUT | EventFlags::ET,
             Self::Stdout(_) | Self::Stderr(_) => EventFlags::IN | EventFlags::ET,
         }

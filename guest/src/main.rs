@@ -13,6 +13,7 @@ mod events;
 mod identity;
 mod launch;
 mod memory;
+mod network;
 mod server;
 mod streams;
 mod table;
@@ -41,7 +42,7 @@ fn run() -> Result<Infallible> {
     let workload = cgroup::Workload::create(memory.workload)?;
     let listener = vsock::listen(memory.stream_buffer)?;
     let server = server::Server::new(listener, identity, workload, memory.stream_buffer)?;
-    vsock::announce_ready();
+    vsock::knock(cinderbox_protocol::READY_PORT);
     server.run()
 }
 

@@ -25,6 +25,14 @@ impl<T> Table<T> {
         self.0.iter_mut().rev().map(|(id, value)| (*id, value))
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
+        std::mem::take(&mut self.0).into_iter().map(|(_, value)| value)
+    }
+
     fn position(&self, id: u64) -> Option<usize> {
         self.0.binary_search_by_key(&id, |(id, _)| *id).ok()
     }

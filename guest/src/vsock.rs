@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use cinderbox_protocol::{AGENT_PORT, READY_PORT};
+use cinderbox_protocol::AGENT_PORT;
 use rustix::io;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -16,12 +16,7 @@ const BACKLOG: i32 = 4096;
 /// Listens for the host. Connections inherit a buffer of `buffer_size` bytes.
 pub fn listen(buffer_size: usize) -> Result<OwnedFd> {
     let socket = socket().or_cannot("open a vsock socket")?;
-    for option in [SO_VM_SOCKETS_BUFFER_MAX_SIZE, SO_VM_SOCKETS_BUFFER_SIZE] {
-        let value = buffer_size as u64;
-        // SAFETY: the pointer is to the eight bytes that these options take.
-        check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::AF_VSOCK, option, (&raw const value).cast(), 8) })
-            .or_cannot("size the vsock buffer")?;
-    }
+    set_buffer_size(&socket, buffer_size).or_cannot("size the vsock buffer")?;
     let address = address(libc::VMADDR_CID_ANY, AGENT_PORT);
     // SAFETY: the pointer is to an address of that length.
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), ADDRESS_LEN) })
@@ -30,10 +25,19 @@ pub fn listen(buffer_size: usize) -> Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Tells the host that the agent listens. The attempt to connect is the whole message.
-pub fn announce_ready() {
+pub fn set_buffer_size(socket: &OwnedFd, size: usize) -> io::Result<()> {
+    for option in [SO_VM_SOCKETS_BUFFER_MAX_SIZE, SO_VM_SOCKETS_BUFFER_SIZE] {
+        let value = size as u64;
+        // SAFETY: the pointer is to the eight bytes that these options take.
+        check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::AF_VSOCK, option, (&raw const value).cast(), 8) })?;
+    }
+    Ok(())
+}
+
+/// Tells the host what its `port` stands for. The attempt to connect is the whole message.
+pub fn knock(port: u32) {
     let Ok(socket) = socket() else { return };
-    let address = address(libc::VMADDR_CID_HOST, READY_PORT);
+    let address = address(libc::VMADDR_CID_HOST, port);
     // SAFETY: the pointer is to an address of that length.
     unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), ADDRESS_LEN) };
 }

@@ -115,7 +115,7 @@ pub enum Event {
     /// The vCPUs are about to run.
     #[n(0)]
     Running(#[n(0)] jail::Layers),
-    /// The guest's first attempt to connect to the host. All are refused.
+    /// The guest's first attempt to connect to a port of the host, for the first few ports. All are refused.
     #[n(1)]
     Knocked {
         #[n(0)]

@@ -10,14 +10,18 @@
 
 pub mod frame;
 mod message;
+mod network;
 mod observation;
 pub mod tree;
 
 pub use message::*;
+pub use network::*;
 pub use observation::*;
 
 /// The version that this agent speaks.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// The first version that has a network.
+pub const NETWORK_VERSION: u32 = 2;
 
 /// The guest's vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 1024;
@@ -25,3 +29,6 @@ pub const AGENT_PORT: u32 = 1024;
 /// The host's vsock port to which the agent connects once, after a boot, to say that it listens.
 /// The host need not accept.
 pub const READY_PORT: u32 = 1025;
+
+/// The port at which the agent knocks in the same way when it needs a [`Request::Network`].
+pub const NETWORK_PORT: u32 = 1026;

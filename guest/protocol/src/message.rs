@@ -80,6 +80,40 @@ pub enum Request {
     /// On a connection that watches: answered with [`Reply::Done`], after all that has been observed so far.
     #[n(17)]
     CatchUp,
+    /// From now on this connection carries [`Reply::Asked`], and takes only `Allow` and `Refuse`. None of the three is
+    /// answered. When it closes, all of the guest's network connections are reset.
+    #[n(32)]
+    Network,
+    /// The name in question `id` is allowed.
+    #[n(33)]
+    Allow {
+        #[n(0)]
+        id: u64,
+    },
+    /// Fails the lookup, or resets the connection, of question `id`.
+    #[n(34)]
+    Refuse {
+        #[n(0)]
+        id: u64,
+        /// Passed on to every attached connection, as [`Reply::Denied`].
+        #[n(1)]
+        notice: Option<u64>,
+    },
+    /// Answered with [`Reply::Done`], after which this connection carries the raw bytes of that in question `id`.
+    #[n(35)]
+    Carry {
+        #[n(0)]
+        id: u64,
+    },
+    /// Like `Carry`, for a new connection to a server on the guest's loopback. If there is none, this one closes.
+    #[n(36)]
+    Reach {
+        #[n(0)]
+        port: u16,
+    },
+    /// Answered with [`Reply::Done`] once the host has all that the guest has written to its network connections.
+    #[n(37)]
+    Drain,
     /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
     #[n(48)]
     CopyOver {
@@ -104,6 +138,8 @@ pub struct Wake {
     /// How many processes and threads the commands may have together. `None` lifts an earlier limit.
     #[n(3)]
     pub max_processes: Option<u32>,
+    #[n(4)]
+    pub network: Option<crate::Granted>,
 }
 
 /// A process to start.
@@ -173,6 +209,23 @@ pub enum Reply {
     /// Comes unasked, after [`Request::Watch`].
     #[n(16)]
     Observed(#[n(0)] crate::Observation),
+    /// Comes unasked, after [`Request::Network`].
+    #[n(32)]
+    Asked {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        question: crate::Question,
+    },
+    /// Among a process's output: the host has refused something, and has a `notice` of it for the user.
+    #[n(33)]
+    Denied {
+        #[n(0)]
+        notice: u64,
+    },
+    /// Just before `Exited`: a host that is about to end the guest should first send [`Request::Drain`].
+    #[n(34)]
+    Unsent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -3,6 +3,7 @@
 mod ext4;
 mod mounts;
 
+use std::io::Write;
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketType};
@@ -10,15 +11,18 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::error::{Context, Result, check};
 use crate::identity::Identity;
+use crate::network::RESOLVER_SETTINGS;
 
 pub fn boot() -> Result<Identity> {
     rustix::process::umask(0o022.into());
     let hosts = mounts::MemoryFile::create("/hosts")?;
     let hostname = mounts::MemoryFile::create("/hostname")?;
+    let resolver = mounts::MemoryFile::create("/resolv.conf")?;
     mounts::enter_root()?;
     mounts::furnish_root()?;
     raise_loopback().or_cannot("bring up the loopback interface")?;
     set_limits().or_cannot("set resource limits")?;
+    resolver.mount_at("/etc/resolv.conf")?.write_all(RESOLVER_SETTINGS).or_cannot("write /etc/resolv.conf")?;
     Identity::new(hosts.mount_at("/etc/hosts")?, hostname.mount_at("/etc/hostname")?)
 }
 

@@ -2,6 +2,7 @@
 //! amount of work and schedules itself again if there is more, so no connection or command can hold up another.
 
 mod children;
+mod network;
 mod requests;
 
 use std::convert::Infallible;
@@ -21,6 +22,7 @@ use crate::error::Result;
 use crate::events::{Poller, Source};
 use crate::identity::Identity;
 use crate::launch::Launcher;
+use crate::network::{Network, Trust};
 use crate::table::Table;
 use children::Children;
 use requests::Wait;
@@ -38,6 +40,9 @@ pub struct Server {
     identity: Identity,
     workload: Workload,
     launcher: Launcher,
+    /// A kernel of the user's may lack what it takes.
+    network: Result<Network>,
+    trust: Trust,
     clients: Table<Client>,
     last_client_id: u64,
     commands: Table<Command>,
@@ -50,6 +55,8 @@ pub struct Server {
 struct Client {
     connection: Connection,
     role: Role,
+    /// The denials of which it has yet to be told.
+    notices: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +76,7 @@ enum Task {
     Serve { client: u64 },
     Tend { command: u64 },
     PrepareLaunch,
+    Advance { flow: u64 },
 }
 
 impl Server {
@@ -78,6 +86,8 @@ impl Server {
         poller.watch(&listener, Source::Listener)?;
         poller.watch(&children, Source::Children)?;
         Ok(Self {
+            network: Network::new(&poller),
+            trust: Trust::default(),
             poller,
             listener,
             children,
@@ -106,6 +116,7 @@ impl Server {
                     Task::Serve { client } => self.serve(client),
                     Task::Tend { command } => self.tend(command),
                     Task::PrepareLaunch => self.launcher.prepare(&self.workload, &self.poller),
+                    Task::Advance { flow } => self.advance(flow),
                 }
             }
             if !self.waits.is_empty() {
@@ -148,6 +159,7 @@ impl Server {
                 }
             }
             Source::Stdin(id) | Source::Cgroup(id) => self.schedule_command(id),
+            Source::Outbound | Source::NameServer | Source::Verdicts | Source::Flow(_) => self.notice_network(source, flags),
         }
     }
 
@@ -158,7 +170,7 @@ impl Server {
         self.last_client_id += 1;
         let id = self.last_client_id;
         if self.poller.watch(&socket, Source::Connection(id)).is_ok() {
-            self.clients.push(id, Client { connection: Connection::new(socket), role: Role::Requests });
+            self.clients.push(id, Client { connection: Connection::new(socket), role: Role::Requests, notices: Vec::new() });
         }
     }
 
@@ -189,7 +201,7 @@ impl Server {
                 client.connection.is_readable()
             }),
         };
-        let Some(Client { connection, role }) = self.clients.get_mut(id) else { return };
+        let Some(Client { connection, role, .. }) = self.clients.get_mut(id) else { return };
         if role_before == Role::Requests && matches!(role, Role::Attached(_)) {
             // Holding the replies for one turn lets a command that has already ended be reported in one packet.
             return self.schedule(Task::Serve { client: id });
@@ -206,7 +218,7 @@ impl Server {
     /// Returns whether there may be more to do without a further event.
     fn serve_requests(&mut self, id: u64) -> bool {
         for _ in 0..REQUESTS_PER_TURN {
-            let Some(Client { connection, role: Role::Requests }) = self.clients.get_mut(id) else { return false };
+            let Some(Client { connection, role: Role::Requests, .. }) = self.clients.get_mut(id) else { return false };
             // A host that closed without waiting for the replies still meant its requests.
             if !connection.make_room() && !connection.is_broken() {
                 return false;
@@ -224,7 +236,14 @@ impl Server {
             return false;
         };
         let has_more = command.exchange(&mut client.connection);
+        if !client.notices.is_empty() && command.outputs.is_between_frames() && client.connection.make_room() {
+            client.notices.drain(..).for_each(|notice| client.connection.queue_reply(&Reply::Denied { notice }));
+        }
         if let Some(exit) = command.final_exit() {
+            client.notices.drain(..).for_each(|notice| client.connection.queue_reply(&Reply::Denied { notice }));
+            if self.network.as_mut().is_ok_and(Network::has_unsent) {
+                client.connection.queue_reply(&Reply::Unsent);
+            }
             client.connection.queue_reply(&Reply::Exited(exit));
             client.role = Role::Finished(command_id);
         }
@@ -235,7 +254,7 @@ impl Server {
     }
 
     fn close(&mut self, id: u64) {
-        let Some(Client { connection, role }) = self.clients.remove(id) else { return };
+        let Some(Client { connection, role, .. }) = self.clients.remove(id) else { return };
         self.waits.retain(|(client, _)| *client != id);
         let (Role::Attached(command_id) | Role::Finished(command_id)) = role else { return };
         let Some(command) = self.commands.get_mut(command_id) else { return };

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use cinderbox_protocol::{Failure, Reply, Request, Start, VERSION, Wake};
 
+use super::network::Purpose;
 use super::{Role, Server, Task};
 use crate::cgroup::Watch;
 use crate::command::Command;
 use crate::error::{Error, Result};
+use crate::network::Network;
 use crate::transfer::{Job, Transfer};
 use crate::watch::{self, Limits};
 
@@ -21,6 +23,7 @@ pub enum Outcome {
     Transfer(Transfer),
     /// It leaves the event loop, to carry observations.
     Watch(Limits),
+    Network(Purpose),
 }
 
 const DONE: Outcome = Outcome::Reply(Reply::Done);
@@ -34,6 +37,7 @@ pub enum Wait {
     },
     /// A child in a frozen cgroup would never reach `execve`, and the agent would hang with it.
     Thaw(Box<Start>),
+    Drained,
 }
 
 impl Server {
@@ -57,6 +61,11 @@ impl Server {
             Request::CopyOut { source } => Transfer::prepare(Job::Send { source }).map(Outcome::Transfer),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),
+            Request::Network => Ok(Outcome::Network(Purpose::Verdicts)),
+            Request::Allow { .. } | Request::Refuse { .. } => Err(Error::other("this connection carries no questions")),
+            Request::Carry { id } => Ok(Outcome::Network(Purpose::Flow(id))),
+            Request::Reach { port } => self.reach(port).map(Outcome::Network),
+            Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
         }
     }
 
@@ -78,6 +87,7 @@ impl Server {
                 Role::Attached(id)
             }
             Outcome::Transfer(transfer) => return self.hand_over(client_id, transfer),
+            Outcome::Network(purpose) => return self.give_to_network(client_id, purpose),
             Outcome::Watch(limits) => {
                 let Some(client) = self.clients.remove(client_id) else { return };
                 self.poller.forget(&client.connection);
@@ -101,6 +111,7 @@ impl Server {
             let is_frozen = self.workload.is_frozen();
             let outcome = match &wait {
                 Wait::AllKilled(watch) if watch.is_empty() => Ok(DONE),
+                Wait::Drained if !self.network.as_mut().is_ok_and(Network::has_unsent) => Ok(DONE),
                 Wait::AllFrozen { watch, deadline }
                     if !is_frozen || watch.is_frozen() || Instant::now() >= *deadline =>
                 {
@@ -140,6 +151,7 @@ impl Server {
     fn wake(&mut self, wake: &Wake) -> Result<Outcome> {
         self.identity.assume(wake)?;
         self.workload.limit_processes(wake.max_processes)?;
+        self.wake_network(wake.network.as_ref())?;
         self.workload.set_frozen(false)?;
         Ok(Outcome::Reply(Reply::Awake { version: VERSION }))
     }

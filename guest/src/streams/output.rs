@@ -59,6 +59,11 @@ impl Outputs {
         self.iter().any(|output| output.readable && !output.is_complete())
     }
 
+    /// Whether a message may be sent now.
+    pub fn is_between_frames(&self) -> bool {
+        self.iter().all(|output| output.frame_left == 0)
+    }
+
     /// Forgets a half-sent frame, whose remaining bytes are still in their pipe.
     pub fn detach(&mut self) {
         self.iter_mut().for_each(|output| output.frame_left = 0);

@@ -30,6 +30,8 @@ const TRANSMIT: usize = 1;
 pub const MAX_CONNECTIONS: usize = 1024;
 /// A guest that provokes resets and takes none has further ones dropped.
 const MAX_RESETS: usize = 2 * MAX_CONNECTIONS;
+/// How many ports a knock is reported for.
+const MAX_KNOCKS: usize = 16;
 /// Above the ports that a guest could mistake for a service of the host.
 const FIRST_PORT: u32 = 1 << 30;
 const SOCKET_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
@@ -44,7 +46,8 @@ pub struct Vsock {
     blocked: BTreeSet<Ports>,
     resets: VecDeque<Ports>,
     next_port: u32,
-    knocked: bool,
+    /// The host's ports that the guest has tried to connect to.
+    knocked: Vec<u32>,
 }
 
 impl Vsock {
@@ -58,7 +61,7 @@ impl Vsock {
             blocked: BTreeSet::new(),
             resets: open.map(|&(host, guest)| Ports { host, guest }).collect(),
             next_port: saved.next_port,
-            knocked: false,
+            knocked: Vec::new(),
         })
     }
 
@@ -152,7 +155,9 @@ impl Vsock {
             }
             None if header.operation == packet::RESET => {}
             None => {
-                if header.operation == packet::REQUEST && !std::mem::replace(&mut self.knocked, true) {
+                let is_news = self.knocked.len() < MAX_KNOCKS && !self.knocked.contains(&ports.host);
+                if header.operation == packet::REQUEST && is_news {
+                    self.knocked.push(ports.host);
                     report::send(&Event::Knocked { port: ports.host });
                 }
                 self.reset(ports);
