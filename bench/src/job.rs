@@ -13,6 +13,8 @@ use crate::{Context, failure};
 
 /// The machine of every row that names no other, which has one vCPU.
 pub const MEMORY_MIB: u64 = 256;
+/// Every sample outside the user's store has it, for `--secret`.
+pub const SECRET_VARIABLE: &str = "CINDERBOX_BENCH_SECRET";
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Default)]

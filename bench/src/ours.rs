@@ -10,7 +10,7 @@ use cinderbox_sandbox::Result;
 use cinderbox_sandbox::rig::Rig;
 use serde_json::Value;
 
-use crate::job::{Caller, Finished, Job, MEMORY_MIB, Ready, Start, now, own_cpu, words};
+use crate::job::{Caller, Finished, Job, MEMORY_MIB, Ready, SECRET_VARIABLE, Start, now, own_cpu, words};
 use crate::results::{Part, Profile, milliseconds};
 use crate::{Context, failure};
 
@@ -48,7 +48,7 @@ fn call<'a>(rig: &Rig, arguments: &[OsString], job: &Job) -> Result<Ready<'a>> {
     command.arg0("cinderbox").args(arguments).stdin(streams.input.map_or_else(Stdio::null, Stdio::from));
     command.stderr(streams.output.try_clone().to("share a pipe")?).stdout(streams.output);
     if !matches!(job.start, Start::Own(_)) {
-        command.env("CINDERBOX_HOME", rig.store.root());
+        command.env("CINDERBOX_HOME", rig.store.root()).env(SECRET_VARIABLE, "made-up");
     }
     Ok(Box::new(move || {
         let (cpu, began) = (own_cpu(), now());

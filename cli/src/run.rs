@@ -25,7 +25,12 @@ pub fn run(arguments::Run { start, process, argv, apply, trace }: arguments::Run
         let spinner = Spinner::follow(&mut options);
         let process = Store::open()?.run(&options, &command);
         drop(spinner);
-        let report = process.and_then(|process| attend(process, &command));
+        let report = process.and_then(|process| {
+            for (_, port) in options.grants.ports.iter().zip(process.ports()).filter(|(asked, _)| asked.host == 0) {
+                output::complain(format_args!("port {} is published at 127.0.0.1:{}", port.guest, port.host));
+            }
+            attend(process, &command)
+        });
         if let Some(file) = trace_file {
             file.write(&crate::trace::chrome(report.as_ref().ok().and_then(|report| report.trace.as_deref())))?;
         }
@@ -105,6 +110,12 @@ fn attend(mut process: Process, command: &Command) -> Result<Report> {
     if let Some(limit) = command.timeout {
         signals::interrupt_after(limit);
     }
+    // A terminal in raw mode does not return to the start of the line by itself.
+    let is_raw = command.stdin && command.terminal.is_some();
+    process.on_denial(move |denial| {
+        let end = if is_raw && io::stderr().is_terminal() { "\r\n" } else { "\n" };
+        let _ = Stream(stdio::stderr()).write_all(format!("cinderbox: {denial}{end}").as_bytes());
+    });
     Ok(process.wait(&mut Stream(stdio::stdout()), &mut Stream(stdio::stderr())))
 }
 

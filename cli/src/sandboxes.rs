@@ -44,6 +44,7 @@ pub fn logs(name: &str, format: Format) -> Result<()> {
     }
     // Every line is labelled, so that the guest cannot speak as the monitor.
     logs.console.lines().try_for_each(|line| output::print(format_args!("console: {line}")))?;
+    logs.network.lines().try_for_each(|line| output::print(format_args!("network: {line}")))?;
     logs.monitor.lines().try_for_each(|line| output::print(format_args!("monitor: {line}")))
 }
 

@@ -74,7 +74,9 @@ impl Source {
         match self {
             Self::Listener | Self::Children | Self::Outbound | Self::NameServer => EventFlags::IN,
             Self::AwaitedCgroup | Self::Cgroup(_) => EventFlags::PRI | EventFlags::ET,
-            Self::Connection(_) | Self::Verdicts | Self::Flow(_) => EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET,
+            Self::Connection(_) | Self::Verdicts | Self::Flow(_) => {
+                EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET
+            }
             Self::Stdin(_) => EventFlags::OUT | EventFlags::ET,
             Self::Stdout(_) | Self::Stderr(_) => EventFlags::IN | EventFlags::ET,
         }

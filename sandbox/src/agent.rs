@@ -12,6 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
+use crate::text::one_line;
+
 const BUFFER_SIZE: usize = 256 << 10;
 
 pub struct Connection {
@@ -63,6 +65,7 @@ impl Connection {
     pub fn expect_awake(&mut self) -> io::Result<()> {
         match self.reply()? {
             Reply::Awake { .. } => Ok(()),
+            Reply::Failed { message, .. } => Err(io::Error::new(io::ErrorKind::Unsupported, one_line(&message))),
             other => Err(unexpected(&other)),
         }
     }
@@ -114,6 +117,7 @@ pub fn describe(symptom: &io::Error, patience: Duration) -> String {
     match symptom.kind() {
         io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock => format!("the guest did not answer within {patience:?}"),
         io::ErrorKind::InvalidData => format!("the guest's agent broke the protocol: {symptom}"),
+        io::ErrorKind::Unsupported => format!("the guest cannot start: {symptom}"),
         _ => "the guest's agent hung up".into(),
     }
 }

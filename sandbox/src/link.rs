@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use cinderbox_protocol::Request;
 
 use crate::agent::Connection;
+use crate::gateway::{DRAIN_TIME, Notice};
 use crate::trace::Measurements;
 use crate::vm::Vm;
-use crate::{Error, ErrorKind, Report, Result, Usage};
+use crate::{Error, ErrorKind, Port, Report, Result, Usage};
 
 pub trait Link: Send + Sync {
     /// A new connection to the agent, with a deadline for its first answer.
@@ -29,6 +30,15 @@ pub trait Link: Send + Sync {
     fn measurements(&self) -> Measurements {
         Measurements::default()
     }
+    /// The words for a denial that the agent has mentioned.
+    fn notice(&self, _id: u64) -> Option<Notice> {
+        None
+    }
+    fn ports(&self) -> Vec<Port> {
+        Vec::new()
+    }
+    /// Closes the network of a sandbox that ends with its command. The agent has said whether it `has_unsent` bytes.
+    fn close_network(&self, _has_unsent: bool) {}
 }
 
 impl Link for Vm {
@@ -57,6 +67,23 @@ impl Link for Vm {
 
     fn measurements(&self) -> Measurements {
         self.monitor.measurements()
+    }
+
+    fn notice(&self, id: u64) -> Option<Notice> {
+        self.gateway.get()?.notice(id)
+    }
+
+    fn ports(&self) -> Vec<Port> {
+        self.gateway.get().map(|gateway| gateway.ports()).unwrap_or_default()
+    }
+
+    fn close_network(&self, has_unsent: bool) {
+        let Some(gateway) = self.gateway.get() else { return };
+        if has_unsent && let Ok(mut agent) = self.connect() {
+            agent.stream().deadline = Some(Instant::now() + DRAIN_TIME);
+            let _ = agent.ask(Request::Drain);
+        }
+        gateway.finish();
     }
 }
 

@@ -14,10 +14,14 @@ use cinderbox_vmm::jail::Layers;
 use rustix::process::{Pid, Signal};
 
 use crate::error::Context;
+use crate::gateway::Dialler;
 use crate::options::Limits;
 use crate::text::Tail;
 use crate::trace::Measurements;
 use crate::{Error, ErrorKind, Result, Store, Usage, helper, lock, printable};
+
+const CONNECT: Command = Command::Connect { port: cinderbox_protocol::AGENT_PORT };
+const SOCKET_BUFFER: usize = 512 << 10;
 
 /// Dropping it kills the monitor. Nobody waits for the kernel to take the guest apart: a thread reaps it.
 pub struct Monitor {
@@ -39,6 +43,9 @@ pub struct State {
     pub jail: Option<Layers>,
     /// The agent listens, after a boot.
     pub ready: bool,
+    /// The agent has asked for the network.
+    knocked: bool,
+    on_knock: Option<Box<dyn FnOnce(Dialler) + Send>>,
     pub console: Tail,
     pub log: Tail,
     logged: bool,
@@ -87,17 +94,23 @@ impl Monitor {
     }
 
     pub fn send(&self, command: &Command, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let _turn = lock(&self.shared.sending);
-        control::send(&self.shared.socket, command, files).map_err(|error| self.explain(&error))
+        self.shared.send(command, files).map_err(|error| self.explain(&error))
     }
 
     /// A stream to the agent.
     pub fn connect(&self) -> Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair().to("create a socket")?;
-        // What fits here, the monitor does not have to copy aside while the reader is busy.
-        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 512 << 10);
-        self.send(&Command::Connect { port: cinderbox_protocol::AGENT_PORT }, &[theirs.as_fd()])?;
+        let (ours, theirs) = socket_pair().to("create a socket")?;
+        self.send(&CONNECT, &[theirs.as_fd()])?;
         Ok(ours)
+    }
+
+    /// Calls `start` when the agent asks for the network, or else `at_once`.
+    pub fn on_network_knock(&self, at_once: bool, start: impl FnOnce(Dialler) + Send + 'static) {
+        let mut state = lock(&self.shared.state);
+        state.knocked |= at_once;
+        state.on_knock = Some(Box::new(start));
+        drop(state);
+        self.shared.answer_knock();
     }
 
     /// Waits until `take` gives something. If the monitor ends first or takes too long, that is the error.
@@ -112,7 +125,8 @@ impl Monitor {
 
     /// Ends the sandbox after `symptom` on a stream to it, and returns the real cause.
     pub fn explain(&self, symptom: &io::Error) -> Error {
-        if !matches!(symptom.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock | io::ErrorKind::InvalidData) {
+        use io::ErrorKind::{InvalidData, TimedOut, Unsupported, WouldBlock};
+        if !matches!(symptom.kind(), TimedOut | WouldBlock | InvalidData | Unsupported) {
             // If the monitor is going, its last event may still be on the way.
             self.wait_for_ending(Duration::from_secs(2));
         }
@@ -171,6 +185,23 @@ impl Drop for Monitor {
 }
 
 impl Shared {
+    fn send(&self, command: &Command, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let _turn = lock(&self.sending);
+        control::send(&self.socket, command, files)
+    }
+
+    fn answer_knock(self: &Arc<Self>) {
+        let mut state = lock(&self.state);
+        let Some(start) = (if state.knocked { state.on_knock.take() } else { None }) else { return };
+        drop(state);
+        let shared = Arc::clone(self);
+        start(Box::new(move || {
+            let (ours, theirs) = socket_pair()?;
+            let _ = rustix::net::sockopt::set_socket_send_buffer_size(&ours, SOCKET_BUFFER);
+            shared.send(&CONNECT, &[theirs.as_fd()]).map(|()| ours)
+        }));
+    }
+
     fn wait_for(&self, limit: Duration, mut done: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
         let waited = self.changed.wait_timeout_while(lock(&self.state), limit, |state| !done(state));
         waited.unwrap_or_else(PoisonError::into_inner).0
@@ -205,12 +236,11 @@ impl Shared {
         }
         std::thread::sleep(INTERVAL);
         *full_disk = Some((began, Instant::now()));
-        let _turn = lock(&self.sending);
-        control::send(&self.socket, &Command::Retry, &[]).is_ok()
+        self.send(&Command::Retry, &[]).is_ok()
     }
 
     /// Takes in events until the monitor ends, and then reaps it.
-    fn watch(&self, echo: bool, measures: bool) {
+    fn watch(self: &Arc<Self>, echo: bool, measures: bool) {
         let expects_files = || measures && lock(&self.state).jail.is_none();
         let mut full_disk = None;
         while let Ok(Some((event, files))) = control::receive_event(&self.socket, expects_files()) {
@@ -222,6 +252,7 @@ impl Shared {
             }
             let ending = lock(&self.state).record(event, files);
             self.changed.notify_all();
+            self.answer_knock();
             if let Some(reason) = ending {
                 self.end(reason);
             }
@@ -260,6 +291,7 @@ impl State {
                 self.measurements = Measurements { steps, statistics: files }
             }
             Event::Measured(_) => {}
+            Event::Knocked { port: cinderbox_protocol::NETWORK_PORT } => self.knocked = true,
             Event::Knocked { port } => self.ready |= port == cinderbox_protocol::READY_PORT,
             Event::Log(line) => self.log.push((line + "\n").as_bytes()),
             Event::Saved(_) | Event::Touched(_) => self.answer = Some(event),
@@ -307,6 +339,14 @@ impl State {
             Cause::Guest => crash(&message, &self.console),
         }
     }
+}
+
+/// Our end of a stream to the agent, and the monitor's.
+fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    // What fits here, the monitor does not have to copy aside while the reader is busy.
+    let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER);
+    Ok((ours, theirs))
 }
 
 /// A guest's failure, with the end of its console.

@@ -14,9 +14,10 @@ use cinderbox_protocol::{Failure, Reply, Request, Start};
 
 use crate::agent::{Connection, Stream, unexpected};
 use crate::error::Context;
+use crate::gateway::Audience;
 use crate::link::Link;
 use crate::trace::{Moment, Trace};
-use crate::{Ending, Error, ErrorKind, Origin, Phases, Report, Result, TerminalSize};
+use crate::{Ending, Error, ErrorKind, Origin, Phases, Port, Report, Result, TerminalSize};
 
 /// A command that has been started. It stalls once its output fills the buffers, until that is read with
 /// [`wait`](Self::wait) or [`output`](Self::output).
@@ -31,6 +32,9 @@ pub struct Process {
     origin: Option<Origin>,
     phases: Phases,
     witness: Option<Witness>,
+    audience: Option<Audience>,
+    /// The agent still held bytes for the network when the command ended.
+    has_unsent: bool,
     /// A moment before the launch, if a trace is wanted.
     pub(crate) traced_from: Option<Moment>,
 }
@@ -83,7 +87,20 @@ impl Process {
         };
         let input = (wants_input && id.is_ok()).then(|| Input { stream, frame: Vec::new() });
         let phases = Phases { guest: started - asked, ..Phases::default() };
-        Ok(Self { link, connection, id, input, timer, started, origin: None, phases, witness: None, traced_from: None })
+        Ok(Self {
+            link,
+            connection,
+            id,
+            input,
+            timer,
+            started,
+            origin: None,
+            phases,
+            witness: None,
+            audience: None,
+            has_unsent: false,
+            traced_from: None,
+        })
     }
 
     /// Notes when the start began, when the monitor was launched and when the guest first ran.
@@ -98,6 +115,17 @@ impl Process {
     pub(crate) fn on_ending(mut self, witness: impl FnOnce(&Report) + Send + Sync + 'static) -> Self {
         self.witness = Some(Box::new(witness));
         self
+    }
+
+    /// While the process is waited for, tells `listener` what its sandbox was denied or could not reach, and which rule
+    /// would permit it. That is one line for each host, safe to print.
+    pub fn on_denial(&mut self, listener: impl FnMut(&str) + Send + Sync + 'static) {
+        self.audience = Some(Audience::new(Box::new(listener)));
+    }
+
+    /// The ports that [`Store::run`](crate::Store::run) has published, with the host's as they were chosen.
+    pub fn ports(&self) -> Vec<Port> {
+        self.link.ports()
     }
 
     pub fn control(&self) -> Control {
@@ -133,6 +161,7 @@ impl Process {
             }
             Err(refusal) => refusal,
         };
+        self.link.close_network(self.has_unsent);
         report.start = self.origin;
         report.phases = Phases { command: self.started.elapsed(), ..self.phases };
         report.trace = self.traced_from.map(|from| Trace::new(from, report.phases, self.link.measurements()).into());
@@ -162,6 +191,16 @@ impl Process {
                 (Kind::Stderr, len) => self.connection.copy(len, stderr)?,
                 (Kind::Message, len) => match self.connection.message(len)? {
                     Reply::Exited(exit) => return Ok(Ok(Report::of_exit(exit))),
+                    Reply::Denied { notice } => {
+                        self.audience
+                            .iter_mut()
+                            .for_each(|audience| audience.tell(notice, || self.link.notice(notice)));
+                        continue;
+                    }
+                    Reply::Unsent => {
+                        self.has_unsent = true;
+                        continue;
+                    }
                     other => return Err(unexpected(&other)),
                 },
                 (other, _) => return Err(unexpected(&other)),
@@ -187,6 +226,7 @@ impl Drop for Process {
     /// An `Input` shares the socket, and must not keep the connection open.
     fn drop(&mut self) {
         let _ = self.connection.stream().socket.shutdown(Shutdown::Both);
+        self.link.close_network(false);
     }
 }
 

@@ -60,7 +60,7 @@ impl Rig {
 
     /// Starts `command` over a `socket` that leads to the agent, with the same code as `run` and `exec`.
     pub fn start(&self, socket: UnixStream, wake: bool, command: &Command) -> Result<Process> {
-        let wake = wake.then(|| vm::wake(start::HOSTNAME, None));
+        let wake = wake.then(|| vm::wake(start::HOSTNAME, None, None));
         Process::start(Arc::new(Foreign), Connection::new(socket, PATIENCE), wake, command.request(&self.info)?, None)
     }
 }

@@ -12,8 +12,9 @@ use crate::agent::{self, Connection};
 use crate::audit::{Feed, Log};
 pub use crate::egress::probes as egress;
 use crate::error::Context;
+use crate::gateway::Gateway;
 use crate::link::Link;
-use crate::{Copied, Error, ErrorKind, Process, Report, Result, Usage, copy};
+use crate::{Copied, Error, ErrorKind, Grants, Process, Report, Result, Store, Usage, copy};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -37,6 +38,21 @@ impl StandIn {
     /// Logs what the socket holds already.
     pub fn watch(self, log: &Path) -> Result<()> {
         Feed::subscribe(&self, self.connect()?, Arc::new(Log::open(log, None, None)?)).map(|feed| feed.finish())
+    }
+
+    /// Answers the questions that the socket holds, for a sandbox with no grants. Returns the notices for its user.
+    pub fn ask(self, store: &Store, log: &Path) -> Result<String> {
+        let gateway = Gateway::new(store, &Grants::default(), PATIENCE)?;
+        gateway.log_to(Arc::new(Log::open(log, None, None)?));
+        // The gateway drops its dialler as it ends.
+        let (alive, ended) = std::sync::mpsc::channel::<()>();
+        Arc::clone(&gateway).start(Box::new(move || {
+            let _ = &alive;
+            self.0.try_clone()
+        }));
+        let _ = ended.recv();
+        gateway.finish();
+        Ok(gateway.notices())
     }
 }
 

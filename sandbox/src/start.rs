@@ -11,6 +11,7 @@ use cinderbox_snapshot::{Guest, IMAGE_FILE, Shape, Snapshot, WorkingSet};
 
 use crate::agent::Connection;
 use crate::error::Context;
+use crate::gateway::Gateway;
 use crate::options::Watch;
 use crate::template::Template;
 use crate::trace::Moment;
@@ -56,6 +57,7 @@ pub fn launch_for(
         if let Some(folder) = &folder {
             vm.workspace.get_or_init(|| Transient::new(store, folder, vm.shape.disk, options.apply));
         }
+        Gateway::open(store, &options.grants, &vm)?;
         start(Arc::new(vm), launched)
     })?;
     process.traced_from = traced_from;
@@ -99,11 +101,12 @@ pub fn wake_and_start(
     command: &Command,
     times: [Instant; 3],
 ) -> Result<Process> {
-    let request = command.request(&vm.guest.image)?;
+    let request = vm.start_request(command)?;
     if let Some(workspace) = vm.workspace.get() {
         workspace.send(&*vm, request.user.as_deref())?;
         connection.stream().deadline = Instant::now().checked_add(vm.monitor.patience());
     }
+    vm.gateway.get().inspect(|gateway| gateway.attend(&vm));
     let origin = if vm.booted { Origin::Booted } else { Origin::Restored };
     let wake = Some(vm.wake(HOSTNAME));
     let mut process = Process::start(vm, connection, wake, request, command.timeout)?;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cinderbox_protocol::Granted;
 use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
 use rustix::mm;
 
@@ -126,6 +127,11 @@ impl<'a> Template<'a> {
             let (request, wake) = (command.request(&vm.guest.image)?, Some(vm.wake(HOSTNAME)));
             finish(&vm, &mut Process::start(vm.clone(), vm.connect()?, wake, request, command.timeout)?)
         };
+        // With the bundle of authorities ready, a start with secrets only appends to it. Not every kernel has a network.
+        let prepare_trust = vm::wake(HOSTNAME, None, Some(Granted { authority: Some(Vec::new().into()) }));
+        let mut agent = vm.connect()?;
+        agent.send([prepare_trust]).and_then(|()| agent.reply()).map_err(|symptom| vm.explain(&symptom))?;
+        drop(agent);
         let mut programs = Vec::new();
         for argv in PROGRAMS {
             match warm(argv) {

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::{Request, Wake};
+use cinderbox_protocol::{Granted, Request, Start, Wake};
 use cinderbox_snapshot::{
     Caps, Contents, Guest, Layer, LayerId, LayerWriter, Manifest, Shape, Snapshot, Space, WorkingSet, changes,
 };
@@ -18,6 +18,7 @@ use minicbor::bytes::ByteVec;
 use crate::agent::{Connection, Stream};
 use crate::carried::INITRAMFS;
 use crate::error::Context;
+use crate::gateway::Gateway;
 use crate::monitor::Monitor;
 use crate::options::{Limits, Watch};
 use crate::workspace::Transient;
@@ -72,6 +73,8 @@ pub struct Vm {
     pub booted: bool,
     /// Set for a `run` that has one.
     pub workspace: OnceLock<Transient>,
+    /// A guest that becomes a template has none.
+    pub gateway: OnceLock<Arc<Gateway>>,
     store: Store,
     /// What the guest was last saved as or restored from. Saves take turns on its lock.
     base: Mutex<Contents>,
@@ -105,6 +108,7 @@ impl Vm {
                     guest,
                     booted: true,
                     workspace,
+                    gateway: OnceLock::new(),
                     store: store.clone(),
                     base: Mutex::default(),
                 })
@@ -120,6 +124,7 @@ impl Vm {
                     guest,
                     booted: false,
                     workspace,
+                    gateway: OnceLock::new(),
                     store: store.clone(),
                     base: Mutex::new(contents),
                 })
@@ -140,9 +145,20 @@ impl Vm {
         Ok((Connection::new(socket, self.monitor.patience()), running))
     }
 
-    /// The request that gives the guest the time, fresh randomness, its name and its limit.
+    /// The request that gives the guest the time, fresh randomness, its name, its limit and its grants.
     pub fn wake(&self, hostname: &str) -> Request {
-        wake(hostname, self.monitor.limits().pids)
+        wake(hostname, self.monitor.limits().pids, self.gateway.get().and_then(|gateway| gateway.granted()))
+    }
+
+    /// The request that starts `command`, with the variables for the secrets beneath its own.
+    pub fn start_request(&self, command: &crate::Command) -> Result<Start> {
+        match self.gateway.get().map(|gateway| gateway.variables()).filter(|variables| !variables.is_empty()) {
+            Some(mut env) => {
+                env.extend_from_slice(&command.env);
+                crate::Command { env, ..command.clone() }.request(&self.guest.image)
+            }
+            None => command.request(&self.guest.image),
+        }
     }
 
     /// Pauses the guest for as long as it takes to store its changes, as a new layer in `folder`. Returns the rest of
@@ -209,12 +225,13 @@ impl Vm {
     }
 }
 
-pub fn wake(hostname: &str, max_processes: Option<u32>) -> Request {
+pub fn wake(hostname: &str, max_processes: Option<u32>, network: Option<Granted>) -> Request {
     Request::Wake(Wake {
         time_ns: host::now().as_nanos().try_into().unwrap_or(u64::MAX),
         entropy: host::random::<32>().to_vec().into(),
         hostname: hostname.into(),
         max_processes,
+        network,
     })
 }
 

@@ -11,6 +11,8 @@ mod call;
 mod guest;
 #[path = "harness/home.rs"]
 mod home;
+#[path = "harness/network.rs"]
+pub mod network;
 #[path = "harness/processes.rs"]
 mod processes;
 

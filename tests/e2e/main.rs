@@ -23,6 +23,7 @@ mod library;
 mod lifetime;
 mod machine;
 mod misbehaviour;
+mod network;
 #[allow(dead_code, reason = "the native tests use the rest")]
 #[path = "../fixtures/oci.rs"]
 mod oci;

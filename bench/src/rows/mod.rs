@@ -2,6 +2,7 @@
 
 mod clones;
 mod guest;
+mod network;
 mod runs;
 mod saves;
 mod workspace;
@@ -12,7 +13,7 @@ use crate::Arguments;
 use crate::results::Row;
 use crate::session::Session;
 
-const DEFAULT: &str = "restore python cold snapshot stdout stdin image scratch clones exec save fork";
+const DEFAULT: &str = "restore python cold snapshot stdout stdin image scratch clones exec save fork policy download";
 const OPTIONAL: &str = "chain sweep burst evicted workspace";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
@@ -38,6 +39,8 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "python" => runs::python(session),
         "cold" => runs::cold(session, notes),
         "stdout" | "stdin" | "image" | "scratch" => runs::transfer(session, group),
+        "policy" => network::policy(session),
+        "download" => network::download(session),
         "sweep" => runs::sweep(session),
         "burst" => runs::burst(session),
         "evicted" => runs::evicted(session, notes),

@@ -82,11 +82,18 @@ pub fn cold(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
     Ok(vec![row.target(Target::Ratio(0.9)).target(Target::Value(35.0))])
 }
 
+fn dd(operands: &[&str], output: usize) -> Job {
+    Job::new(&[&["dd", "bs=1M", "status=none"], operands].concat(), output)
+}
+
+pub fn dd_from_stdin() -> Job {
+    Job { input_mib: 64, ..dd(&["of=/dev/null"], 0) }
+}
+
 pub fn transfer(session: &Session, id: &str) -> Result<Vec<Row>> {
-    let dd = |operands: &[&str], output| Job::new(&[&["dd", "bs=1M", "status=none"], operands].concat(), output);
     let (title, job) = match id {
         "stdout" => ("64 MiB through stdout", dd(&["if=/dev/zero", "count=64"], 64 << 20)),
-        "stdin" => ("64 MiB through stdin", Job { input_mib: 64, ..dd(&["of=/dev/null"], 0) }),
+        "stdin" => ("64 MiB through stdin", dd_from_stdin()),
         "image" => ("64 MiB read from the image", dd(&["if=/dev/vda", "of=/dev/null", "count=64"], 0)),
         _ => ("64 MiB written to scratch", dd(&["if=/dev/zero", "of=/written", "count=64", "conv=fsync"], 0)),
     };

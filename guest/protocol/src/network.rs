@@ -7,6 +7,9 @@ use crate::Bytes;
 /// The longest frame that the agent may send on the connection that carries its questions.
 pub const MAX_QUESTION: usize = 512;
 
+/// No question has this id, so to refuse it only passes a notice on.
+pub const NO_QUESTION: u64 = 0;
+
 /// The file in which the guest's TLS clients find the image's authorities, and that of [`Granted`].
 pub const TRUST_BUNDLE: &str = "/dev/cinderbox-ca.pem";
 

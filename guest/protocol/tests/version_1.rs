@@ -35,7 +35,13 @@ fn bytes(bytes: &[u8]) -> Bytes {
 #[test]
 fn requests_are_as_recorded() {
     let size = TerminalSize { rows: 24, columns: 300 };
-    let wake = Wake { time_ns: 1 << 60, entropy: bytes(&[1, 2, 3]), hostname: "box".into(), max_processes: None, network: None };
+    let wake = Wake {
+        time_ns: 1 << 60,
+        entropy: bytes(&[1, 2, 3]),
+        hostname: "box".into(),
+        max_processes: None,
+        network: None,
+    };
     let start = Start {
         argv: vec![bytes(b"ls"), bytes(b"\xff")],
         env: vec![bytes(b"A=b")],

@@ -41,7 +41,8 @@ fn create(message_type: u16, head: &[u8], attributes: &[(u16, [u8; 4])]) -> io::
     const HEADER_LEN: usize = 16;
     let len = u32::try_from(HEADER_LEN + head.len() + 8 * attributes.len()).map_err(|_| Errno::INVAL)?;
     let mut message =
-        [&len.to_ne_bytes()[..], &message_type.to_ne_bytes(), &REQUEST_ACK_CREATE.to_ne_bytes(), &[0; 8], head].concat();
+        [&len.to_ne_bytes()[..], &message_type.to_ne_bytes(), &REQUEST_ACK_CREATE.to_ne_bytes(), &[0; 8], head]
+            .concat();
     for (name, value) in attributes {
         message.extend([&8u16.to_ne_bytes()[..], &name.to_ne_bytes(), value].concat());
     }
@@ -90,7 +91,8 @@ fn steer_to(listener: BorrowedFd) -> io::Result<[OwnedFd; 2]> {
 /// `attributes` are the first words of a `union bpf_attr`.
 fn bpf(command: u32, attributes: &[u64]) -> io::Result<i32> {
     // SAFETY: the commands that this file uses only read, from `attributes` and from what those point to.
-    let returned = check(unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) })?;
+    let returned =
+        check(unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) })?;
     returned.try_into().map_err(|_| Errno::RANGE)
 }
 

@@ -137,7 +137,7 @@ impl Network {
     }
 
     /// Applies the host's verdicts, and tells `denied` of each notice before the client can learn of it.
-    pub fn hear_host(&mut self, events: EventFlags, mut denied: impl FnMut(u64)) {
+    pub fn hear_host(&mut self, events: EventFlags, poller: &Poller, mut denied: impl FnMut(u64)) {
         let Some(host) = &mut self.host else { return };
         host.notice(events);
         host.flush();
@@ -154,6 +154,8 @@ impl Network {
                     if let Some((query, client)) = self.lookups.remove(id) {
                         self.respond(&query, &client, Answer::NoSuchName);
                     }
+                    // What arrived before the refusal may explain it.
+                    self.advance(id, poller);
                     self.flows.remove(id).into_iter().for_each(Flow::reset);
                 }
                 _ => {}

@@ -159,7 +159,9 @@ impl Server {
                 }
             }
             Source::Stdin(id) | Source::Cgroup(id) => self.schedule_command(id),
-            Source::Outbound | Source::NameServer | Source::Verdicts | Source::Flow(_) => self.notice_network(source, flags),
+            Source::Outbound | Source::NameServer | Source::Verdicts | Source::Flow(_) => {
+                self.notice_network(source, flags)
+            }
         }
     }
 
@@ -170,7 +172,8 @@ impl Server {
         self.last_client_id += 1;
         let id = self.last_client_id;
         if self.poller.watch(&socket, Source::Connection(id)).is_ok() {
-            self.clients.push(id, Client { connection: Connection::new(socket), role: Role::Requests, notices: Vec::new() });
+            self.clients
+                .push(id, Client { connection: Connection::new(socket), role: Role::Requests, notices: Vec::new() });
         }
     }
 

@@ -38,7 +38,7 @@ impl Server {
             Source::Outbound => network.accept(&self.poller),
             Source::NameServer => network.take_queries(),
             Source::Flow(flow) => self.schedule(Task::Advance { flow }),
-            _ => network.hear_host(flags, |notice| {
+            _ => network.hear_host(flags, &self.poller, |notice| {
                 for (id, client) in self.clients.newest_first() {
                     let is_new = client.notices.len() < MAX_NOTICES && !client.notices.contains(&notice);
                     if matches!(client.role, Role::Attached(_)) && is_new {

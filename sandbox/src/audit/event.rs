@@ -9,6 +9,7 @@ use cinderbox_protocol::{self as protocol, MAX_COMMAND_LINE, Spawned, Start};
 use minicbor::{Decode, Encode};
 use serde::Serialize;
 
+use super::network::{Direction, Granted};
 use crate::report::optional_milliseconds;
 use crate::vm::Vm;
 use crate::{Ending, Jail, Origin, Report};
@@ -21,7 +22,7 @@ const CUT: &str = "...[cut]";
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Start(Policy),
+    Start(Box<Policy>),
     Command {
         command: u64,
         #[serde(flatten)]
@@ -55,6 +56,33 @@ pub enum Event {
         limit: Limit,
         count: u64,
     },
+    Connection {
+        connection: u64,
+        direction: Direction,
+        host: Text,
+        port: u16,
+    },
+    ConnectionEnd {
+        connection: u64,
+        host: Text,
+        port: u16,
+        sent_bytes: u64,
+        received_bytes: u64,
+    },
+    Denial {
+        host: Text,
+        port: Option<u16>,
+        reason: Text,
+        allow: Option<Text>,
+    },
+    ConnectionFailure {
+        host: Text,
+        port: Option<u16>,
+        reason: Text,
+    },
+    Rules {
+        allow: List,
+    },
     Failure {
         message: Text,
     },
@@ -77,6 +105,8 @@ pub enum Budget {
     Host,
     Processes,
     GuestLimits,
+    Connections,
+    Denials,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -134,6 +164,7 @@ pub struct Policy {
     #[serde(rename = "cpu_time_ms", serialize_with = "optional_milliseconds")]
     cpu_time: Option<Duration>,
     jail: Option<Jail>,
+    grants: Granted,
 }
 
 /// A command, without the values of its variables.
@@ -182,6 +213,8 @@ impl Event {
         match self {
             Self::Process { .. } => Budget::Processes,
             Self::Limit { limit: Limit::Memory | Limit::Pids | Limit::Disk, .. } => Budget::GuestLimits,
+            Self::Connection { .. } | Self::ConnectionEnd { .. } => Budget::Connections,
+            Self::Denial { .. } | Self::ConnectionFailure { .. } => Budget::Denials,
             _ => Budget::Host,
         }
     }
@@ -219,6 +252,7 @@ impl Policy {
             pids: limits.pids,
             cpu_time: limits.cpu_time,
             jail: vm.monitor.jail().map(Jail::from),
+            grants: Granted::new(&vm.gateway.get().map(|gateway| gateway.grants()).unwrap_or_default()),
         }
     }
 }
@@ -260,7 +294,7 @@ impl Text {
 
 impl List {
     /// Each word takes one byte of the `room` beyond its own, as it does in a command line.
-    fn new<'a>(words: impl Iterator<Item = &'a [u8]>, mut room: usize) -> Self {
+    pub(super) fn new<'a>(words: impl Iterator<Item = &'a [u8]>, mut room: usize) -> Self {
         let mut list = Vec::new();
         for word in words {
             let is_cut = word.len() >= room;

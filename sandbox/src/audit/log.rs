@@ -13,8 +13,8 @@ use super::event::{Budget, Event, Reason, Text};
 use crate::error::Context;
 use crate::{Error, Result, host, lock, printable_json};
 
-/// Bytes for each [`Budget`]. They leave room below 16 MiB for the lines that are always written.
-const BUDGETS: [usize; 3] = [7 << 20, 8 << 20, 960 << 10];
+/// Bytes for each [`Budget`]. They leave room below 32 MiB for the lines that are always written.
+const BUDGETS: [usize; 5] = [7 << 20, 8 << 20, 960 << 10, 12 << 20, 4 << 20];
 
 pub struct Log {
     file: File,
@@ -27,7 +27,7 @@ pub struct Log {
 #[derive(Default)]
 struct State {
     /// What is left of each budget, until a line does not fit.
-    room: [Option<usize>; 3],
+    room: [Option<usize>; BUDGETS.len()],
     dropped: u64,
     dropped_in_guest: u64,
     /// The last write stopped in the middle of its line.
@@ -114,7 +114,7 @@ impl Log {
     }
 
     fn line(&self, event: &Event) -> String {
-        let source = if matches!(event.budget(), Budget::Host) { "host" } else { "guest" };
+        let source = if matches!(event.budget(), Budget::Processes | Budget::GuestLimits) { "guest" } else { "host" };
         let line = Line { time: timestamp(host::now()), sandbox: &self.id, name: &self.name, source, event };
         printable_json(&serde_json::to_string(&line).expect("events are plain data")) + "\n"
     }
@@ -213,11 +213,24 @@ pub mod tests {
     }
 
     #[test]
-    fn a_full_log_stays_within_16_mib_and_ends_with_the_count_of_what_it_lacks() {
-        const ROUNDS: usize = 10_000;
+    fn a_full_log_stays_within_32_mib_and_ends_with_the_count_of_what_it_lacks() {
+        const ROUNDS: usize = 12_000;
         let fixture = Fixture::new();
         let failure = || Event::Failure { message: Text::new([b'x'; 1000]) };
-        let events = [process([b'x'; 1000]), Event::Limit { limit: Limit::Pids, count: 1 }, failure()];
+        let long = || Text::new([b'x'; 1000]);
+        let events = [
+            process([b'x'; 1000]),
+            Event::Limit { limit: Limit::Pids, count: 1 },
+            failure(),
+            Event::ConnectionEnd {
+                connection: u64::MAX,
+                host: long(),
+                port: 1,
+                sent_bytes: u64::MAX,
+                received_bytes: u64::MAX,
+            },
+            Event::Denial { host: long(), port: None, reason: long(), allow: None },
+        ];
         (0..ROUNDS).flat_map(|_| &events).for_each(|event| fixture.log.note(event));
         fixture.log.count_dropped_in_guest(5);
         fixture.log.end(Some(failure()), Reason::Failure, false);
@@ -225,8 +238,8 @@ pub mod tests {
 
         let lines = fixture.lines();
         let (notices, last_lines) = (BUDGETS.len(), 2);
-        assert!(fixture.text().len() <= 16 << 20);
-        assert_eq!(lines.last().unwrap()["dropped"], 3 * ROUNDS - (lines.len() - notices - last_lines) + 5);
+        assert!(fixture.text().len() <= 32 << 20);
+        assert_eq!(lines.last().unwrap()["dropped"], events.len() * ROUNDS - (lines.len() - notices - last_lines) + 5);
     }
 
     #[test]

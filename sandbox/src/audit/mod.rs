@@ -3,6 +3,7 @@
 mod event;
 mod feed;
 mod log;
+mod network;
 mod run;
 
 use std::collections::BTreeSet;
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub use event::{Event, Invocation, Lineage, Outcome, Reason, Text};
 pub use feed::Feed;
 pub use log::Log;
+pub use network::Direction;
 pub use run::run;
 
 use crate::link::Link;
@@ -44,7 +46,8 @@ impl Audit {
     /// Logs the start of a guest that takes requests, and has it report from now on. Call it before waking the guest,
     /// which sets a snapshot's processes running.
     pub fn start(&self, vm: &Vm, lineage: Lineage) -> Result<()> {
-        self.log.write(&Event::Start(Policy::of(vm, lineage)))?;
+        self.log.write(&Event::Start(Policy::of(vm, lineage).into()))?;
+        vm.gateway.get().inspect(|gateway| gateway.log_to(Arc::clone(&self.log)));
         let _ = self.feed.set(Feed::subscribe(vm, vm.connect()?, Arc::clone(&self.log))?);
         Ok(())
     }

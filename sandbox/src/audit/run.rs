@@ -26,7 +26,7 @@ pub fn run(store: &Store, options: &Options, command: &Command, path: &Path) -> 
         if let Some(workspace) = vm.workspace.get() {
             audit.workspace(workspace.root())?;
         }
-        audit.command(Invocation::new(&command.request(&vm.guest.image)?, command.timeout))?;
+        audit.command(Invocation::new(&vm.start_request(command)?, command.timeout))?;
         start::wake_and_start(Arc::clone(&vm), connection, command, [began, launched, running])
     });
     Ok(started.inspect_err(|error| audit.fail(error))?.on_ending(move |report| {

@@ -32,7 +32,7 @@ use self::open::Route;
 pub(crate) use self::open::Upstream;
 pub(crate) use self::relay::Outcome;
 use self::resolve::Resolver;
-pub(crate) use self::streams::{Stream, Traffic};
+pub(crate) use self::streams::{Metered, Stream, Traffic};
 pub(crate) use crate::policy::{Name, Target};
 use crate::policy::{Rules, Surroundings};
 use crate::{Grants, Result, Rule, Secret, Store};

@@ -17,8 +17,6 @@ use super::{Denial, Egress, PATIENCE, Stream, Upstream};
 /// How a connection ended.
 #[derive(Debug)]
 pub(crate) struct Outcome {
-    pub sent: u64,
-    pub received: u64,
     /// Why the host cut it short, if it did.
     pub denial: Option<Denial>,
     /// It did not end in order on both sides, so the guest should see a reset.
@@ -40,7 +38,7 @@ impl Egress {
         let ending = tokio::select! {
             biased;
             cause = self.revoked(&route) => Err(Stop::Denied(route.denial(cause))),
-            ending = self.carry(Metered(guest, traffic.clone()), upstream) => ending,
+            ending = self.carry(Metered(guest, traffic), upstream) => ending,
         };
         let (denial, broken) = match ending {
             Ok(()) => (None, false),
@@ -48,7 +46,7 @@ impl Egress {
             Err(Stop::Denied(denial)) => (Some(denial), true),
             Err(Stop::Answered(denial)) => (Some(denial), false),
         };
-        Outcome { sent: traffic.sent(), received: traffic.received(), denial, broken }
+        Outcome { denial, broken }
     }
 
     async fn revoked(&self, route: &Route) -> Cause {

@@ -14,13 +14,14 @@ use super::folder::Folder;
 use super::wire::{Answer, HostId, Plan, Record, Terms};
 use crate::audit::Log;
 use crate::command::bytes;
+use crate::egress::Egress;
 use crate::error::Context;
 use crate::options::Limits;
 use crate::staging::Staging;
 use crate::start::{self, Beginning};
 use crate::store::{check_name, link};
 use crate::vm::Boot;
-use crate::{Command, Error, ErrorKind, Options, Result, Sandbox, Store, helper, host, workspace};
+use crate::{Command, Error, ErrorKind, Grants, Options, Result, Sandbox, Store, gateway, helper, host, workspace};
 
 /// A save or an import that fills the host's disk frees it again, and must not take its neighbours' work with it.
 const WAIT_FOR_SPACE: Duration = Duration::from_secs(60);
@@ -49,6 +50,7 @@ pub struct Draft<'a> {
     pub snapshot: Option<String>,
     pub parent: Option<String>,
     pub terms: Terms,
+    pub grants: Grants,
     pub console: bool,
     pub log: Option<&'a Log>,
 }
@@ -67,8 +69,13 @@ impl Store {
         }
         Command { env: settings.env.clone(), ..Command::default() }.check()?;
         let workspace = workspace::granted(self, options)?.map(bytes);
+        let mut grants = options.grants.clone();
+        // The supervisor only shows it, and its encoding takes only UTF-8.
+        grants.workspace = workspace.as_ref().map(|path| String::from_utf8_lossy(path).into_owned().into());
+        let for_secrets =
+            if grants.secrets.is_empty() { Vec::new() } else { gateway::variables(&Egress::new(self, &grants)?) };
         let terms = Terms {
-            env: settings.env.iter().map(|(name, value)| (bytes(name), bytes(value))).collect(),
+            env: for_secrets.iter().chain(&settings.env).map(|(name, value)| (bytes(name), bytes(value))).collect(),
             workdir: settings.workdir.as_ref().map(bytes).or(workspace.as_ref().map(|_| bytes(workspace::GUEST_PATH))),
             workspace,
             user: settings.user.clone(),
@@ -79,7 +86,17 @@ impl Store {
         let snapshot = options.snapshot.clone();
         start::begin(self, options, |kvm, beginning| {
             let (name, snapshot, terms) = (name.to_owned(), snapshot.clone(), terms.clone());
-            let draft = Draft { store: self, kvm, name, snapshot, parent: None, terms, console: options.console, log };
+            let draft = Draft {
+                store: self,
+                kvm,
+                name,
+                snapshot,
+                parent: None,
+                terms,
+                grants: grants.clone(),
+                console: options.console,
+                log,
+            };
             match beginning {
                 Beginning::Restore(folder, snapshot) => draft.restore(folder, &snapshot.manifest),
                 Beginning::Boot(folder, boot) => {
@@ -107,7 +124,7 @@ impl Draft<'_> {
         image: Image,
         boot: Option<(Guest, File)>,
     ) -> Result<Sandbox> {
-        let Self { store, kvm, name, snapshot, parent, terms, console, log } = self;
+        let Self { store, kvm, name, snapshot, parent, terms, grants, console, log } = self;
         let (mut first_half, socket) = helper::spawn_supervisor().to("start the supervisor")?;
         let _ = first_half.wait();
         let staging = Staging::new(store)?;
@@ -122,7 +139,8 @@ impl Draft<'_> {
 
         let (boot, kernel) = boot.unzip();
         let audit_id = log.map(|log| log.id().into());
-        let plan = Plan { store: bytes(store.root()), staging: bytes(staging.path()), name, boot, console, audit_id };
+        let plan =
+            Plan { store: bytes(store.root()), staging: bytes(staging.path()), name, boot, console, audit_id, grants };
         let files: Vec<_> = [kvm, staging.lock()].into_iter().chain(&kernel).map(AsFd::as_fd).collect();
         control::send(&socket, &plan, &files).to("start the supervisor")?;
         match control::receive(&socket) {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::Serialize;
 
 use crate::report::optional_milliseconds;
-use crate::{Jail, Sandbox, Usage, printable};
+use crate::{Grants, Jail, Sandbox, Usage, printable};
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -29,6 +30,7 @@ pub struct SandboxInfo {
     pub cpu_time: Option<Duration>,
     /// The layers of its monitor's jail that are in force.
     pub jail: Option<Jail>,
+    pub grants: GrantsInfo,
     /// Seconds since 1970.
     pub created_at: u64,
     /// When its time to live runs out, in seconds since 1970.
@@ -43,6 +45,33 @@ pub struct SandboxInfo {
     pub last_pause: Option<Duration>,
 }
 
+/// What a sandbox may reach, as the options spell it.
+#[derive(Clone, Debug, Default, Serialize, Encode, Decode)]
+#[non_exhaustive]
+pub struct GrantsInfo {
+    #[n(0)]
+    pub allow: Vec<String>,
+    /// Each is `VAR@HOST:PORT`, without its value.
+    #[n(1)]
+    pub secrets: Vec<String>,
+    /// Each is `HOSTPORT:PORT`, with the host's port as it was chosen.
+    #[n(2)]
+    pub ports: Vec<String>,
+    #[n(3)]
+    pub workspace: Option<String>,
+}
+
+impl From<&Grants> for GrantsInfo {
+    fn from(grants: &Grants) -> Self {
+        Self {
+            allow: grants.allow.iter().map(ToString::to_string).collect(),
+            secrets: grants.secrets.iter().map(ToString::to_string).collect(),
+            ports: grants.ports.iter().map(ToString::to_string).collect(),
+            workspace: grants.workspace.as_ref().map(|path| path.display().to_string()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -53,7 +82,7 @@ pub enum SandboxState {
     Elsewhere,
 }
 
-/// At least the last 64 KiB of each, safe to print.
+/// Safe to print. The console and the monitor have at least their last 64 KiB.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Logs {
@@ -61,6 +90,8 @@ pub struct Logs {
     pub console: String,
     /// The monitor's warnings, and why it ended.
     pub monitor: String,
+    /// What was denied or could not be reached: the last 256 lines that differ.
+    pub network: String,
 }
 
 impl Sandbox {
@@ -87,6 +118,7 @@ impl Sandbox {
             pids: record.terms.limits.pids,
             cpu_time: record.terms.limits.cpu_time,
             jail: status.jail.map(Jail::from),
+            grants: status.grants.unwrap_or_default(),
             created_at: record.created_at,
             expires_at: record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs())),
             supervisor_pid: running.then_some(status.supervisor_pid),
@@ -99,6 +131,10 @@ impl Sandbox {
     pub fn logs(&self) -> Logs {
         let status = self.remote.status();
         let ending = status.ending.map(|ending| format!("ended: {}\n", ending.summary()));
-        Logs { console: status.console, monitor: status.log + &ending.unwrap_or_default() }
+        Logs {
+            console: status.console,
+            monitor: status.log + &ending.unwrap_or_default(),
+            network: status.denials.unwrap_or_default(),
+        }
     }
 }

@@ -11,5 +11,5 @@ pub(crate) mod supervisor;
 mod wire;
 
 pub use create::Settings;
-pub use info::{Logs, SandboxInfo, SandboxState};
+pub use info::{GrantsInfo, Logs, SandboxInfo, SandboxState};
 pub use sandbox::Sandbox;

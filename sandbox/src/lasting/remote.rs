@@ -12,6 +12,7 @@ use rustix::process::{PidfdFlags, Signal};
 use super::folder::Folder;
 use super::wire::{Answer, HostId, Request, Status};
 use crate::agent::Connection;
+use crate::gateway::Notice;
 use crate::link::Link;
 use crate::{Error, ErrorKind, Result, Usage};
 
@@ -44,7 +45,7 @@ impl Remote {
     /// The supervisor's own word if it answers, and otherwise its last.
     pub fn status(&self) -> Status {
         match self.ask(&Request::Status, &[], Some(PATIENCE)) {
-            Ok(Answer::Status(status)) => status,
+            Ok(Answer::Status(status)) => *status,
             _ => self.folder.last_status(),
         }
     }
@@ -108,7 +109,7 @@ impl Link for Remote {
     fn explain(&self, symptom: &io::Error) -> Error {
         match self.ask(&Request::Explain, &[], Some(PATIENCE)) {
             Err(error) => error,
-            Ok(Answer::Status(Status { ending: Some(ending), .. })) => self.ended(ending),
+            Ok(Answer::Status(ref status)) if let Some(ending) = &status.ending => self.ended(ending.clone()),
             Ok(_) => {
                 let remedy = format!("see `cinderbox logs {}`; if it stays so, remove it", self.name);
                 Error::new(ErrorKind::GuestCrash, crate::agent::describe(symptom, self.patience), remedy)
@@ -124,6 +125,13 @@ impl Link for Remote {
 
     fn kill_later(&self, id: u64, after: Duration) -> Result<Option<UnixStream>> {
         self.send(&Request::Kill { id, after }, &[]).map(Some)
+    }
+
+    fn notice(&self, id: u64) -> Option<Notice> {
+        match self.ask(&Request::Notice(id), &[], Some(PATIENCE)) {
+            Ok(Answer::Notice(notice)) => notice,
+            _ => None,
+        }
     }
 
     fn usage(&self) -> Option<Usage> {

@@ -9,14 +9,14 @@ use super::audited;
 use super::create::Draft;
 use super::folder::Folder;
 use super::remote::{PATIENCE, Remote};
-use super::wire::{Note, Record, Request};
+use super::wire::{Answer, Note, Record, Request};
 use crate::audit::{Invocation, Text};
 use crate::command::{bytes, path};
 use crate::error::Context;
 use crate::link::Link;
 use crate::staging::{self, Staging};
 use crate::store::check_name;
-use crate::{Command, Error, ErrorKind, Process, Result, Store, host, snapshots};
+use crate::{Command, Error, ErrorKind, Grants, Process, Result, Rule, Store, host, snapshots};
 
 const MAX_FORKS: usize = 4096;
 
@@ -104,6 +104,12 @@ impl Sandbox {
         command
     }
 
+    /// Replaces the hosts that it may connect to, and ends the connections that are no longer allowed. The secrets'
+    /// hosts stay allowed. Later forks inherit the new rules, and earlier ones keep theirs.
+    pub fn set_allowed(&self, rules: &[Rule]) -> Result<()> {
+        self.remote.ask(&Request::Allow(rules.into()), &[], Some(PATIENCE)).map(drop)
+    }
+
     /// Saves memory, processes and disk as the snapshot `name`, durably. The sandbox goes on.
     pub fn save(&self, name: &str) -> Result<()> {
         let target = snapshots::vacancy(&self.store, name);
@@ -112,7 +118,8 @@ impl Sandbox {
     }
 
     /// Starts `count` independent copies of this sandbox as it is now. If one fails, none is left. They share its
-    /// unchanged memory and disk, and inherit its settings. Each has its whole time to live anew.
+    /// unchanged memory and disk, and inherit its settings and grants, but no published port.
+    /// Each has its whole time to live anew.
     pub fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
         self.log(self.start_forks(count), |forks| forks.iter().map(|it| Note::Forked(Text::new(it.name()))).collect())
     }
@@ -127,6 +134,7 @@ impl Sandbox {
         let _baseline = self.hold_workspace()?;
         let (kvm, checkpoint) = (host::open_kvm(true)?, self.checkpoint()?);
         let manifest = cinderbox_snapshot::read_manifest(&checkpoint.path())?;
+        let grants = Grants { ports: Vec::new(), ..self.grants()? };
         let mut forks = Vec::new();
         for _ in 0..count {
             let name = format!("{:.54}-{:.8}", self.name(), host::random_name());
@@ -138,6 +146,7 @@ impl Sandbox {
                     snapshot: None,
                     parent: Some(self.name().into()),
                     terms: self.record.terms.clone(),
+                    grants: grants.clone(),
                     console: false,
                     log,
                 };
@@ -183,6 +192,15 @@ impl Sandbox {
         match self.record.host.is_this_host() {
             true => self.remove(),
             false => staging::discard(&self.store, &self.remote.folder.0),
+        }
+    }
+
+    fn grants(&self) -> Result<Grants> {
+        match self.remote.ask(&Request::Grants, &[], Some(PATIENCE)) {
+            Ok(Answer::Grants(grants)) => Ok(*grants),
+            Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
+            // A supervisor that is older than the request has none.
+            _ => Ok(Grants::default()),
         }
     }
 

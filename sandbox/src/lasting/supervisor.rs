@@ -14,12 +14,13 @@ use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot};
 use cinderbox_vmm::control::{self, Command};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::audited;
 use super::folder::Folder;
 use super::wire::{Answer, Plan, Request, Status};
+use super::{GrantsInfo, audited};
 use crate::audit::{Audit, Lineage, Log, Reason};
 use crate::command::path;
 use crate::error::Context;
+use crate::gateway::Gateway;
 use crate::link::Link;
 use crate::options::Watch;
 use crate::store::link;
@@ -35,6 +36,7 @@ struct Supervisor {
     store: Store,
     folder: Folder,
     vm: Vm,
+    gateway: Arc<Gateway>,
     expiry: Option<Instant>,
     /// Saves take turns, and the end waits for its turn too.
     saving: Mutex<()>,
@@ -92,6 +94,7 @@ impl Supervisor {
         };
         let watch = Watch { console: plan.console, trace: false };
         let vm = Vm::launch(&store, &kvm, source, record.terms.limits, watch)?;
+        let gateway = Arc::clone(Gateway::open(&store, &plan.grants, &vm)?);
         let (lock, listener) = staged.occupy().on("write to", &staged.0)?;
         let _ = fs::remove_file(staged.0.join(STATE_FILE));
 
@@ -109,6 +112,7 @@ impl Supervisor {
                 agent.stream().deadline = Instant::now().checked_add(vm.monitor.patience());
             }
         }
+        gateway.attend(&vm);
         agent
             .send([vm.wake(&plan.name)])
             .and_then(|()| agent.expect_awake())
@@ -117,7 +121,7 @@ impl Supervisor {
         staging::rename(&staged.0, &folder.0)?;
         let expiry = record.terms.ttl.and_then(|ttl| Instant::now().checked_add(ttl));
         let (saving, last_pause, caught_up) = Default::default();
-        Ok((Self { store, folder, vm, expiry, saving, last_pause, audit, caught_up, _lock: lock }, listener))
+        Ok((Self { store, folder, vm, gateway, expiry, saving, last_pause, audit, caught_up, _lock: lock }, listener))
     }
 
     /// Returns when the sandbox has ended.
@@ -139,6 +143,7 @@ impl Supervisor {
             }
         };
         let _turn = lock(&self.saving);
+        self.gateway.finish();
         self.end_audit(expired);
         if expired {
             let _ = staging::discard(&self.store, &self.folder.0);
@@ -208,10 +213,13 @@ impl Supervisor {
                 }
                 Answer::Done
             }
-            Request::Status => Answer::Status(self.status()),
+            Request::Status => Answer::Status(self.status().into()),
+            Request::Grants => Answer::Grants(self.gateway.grants().into()),
+            Request::Allow(rules) => self.gateway.set_rules(rules).into(),
+            Request::Notice(id) => Answer::Notice(self.gateway.notice(id)),
             Request::Explain => {
                 self.vm.monitor.wait_for_ending(Duration::from_secs(2));
-                Answer::Status(self.status())
+                Answer::Status(self.status().into())
             }
             Request::End(reason) => {
                 // A limit does not wait for the guest, but a removal can.
@@ -275,6 +283,8 @@ impl Supervisor {
             last_pause: *lock(&self.last_pause),
             ending: monitor.ending(),
             jail: monitor.jail(),
+            grants: Some(GrantsInfo::from(&self.gateway.grants())),
+            denials: Some(self.gateway.notices()),
         }
     }
 }

@@ -9,9 +9,11 @@ use cinderbox_snapshot::{Guest, Image, Shape};
 use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 
-use crate::Error;
+use super::GrantsInfo;
 use crate::audit::{Invocation, Text};
+use crate::gateway::Notice;
 use crate::options::Limits;
+use crate::{Error, Grants, Rule};
 
 /// The `record` file: what a sandbox is. It never changes.
 #[derive(Clone, Debug, Encode, Decode)]
@@ -87,6 +89,9 @@ pub struct Plan {
     /// What the audit log calls the sandbox.
     #[n(5)]
     pub audit_id: Option<String>,
+    /// They hold the secrets' values, so they are no part of the record.
+    #[n(6)]
+    pub grants: Grants,
 }
 
 /// The first message on a connection to a supervisor.
@@ -122,6 +127,15 @@ pub enum Request {
         #[n(1)]
         after: Duration,
     },
+    /// The grants as they are now, for a fork.
+    #[n(32)]
+    Grants,
+    /// Replaces the allow rules.
+    #[n(33)]
+    Allow(#[n(0)] Vec<Rule>),
+    /// The words for a denial that the agent has mentioned.
+    #[n(34)]
+    Notice(#[n(0)] u64),
 }
 
 /// Something for the audit log that was done to a sandbox.
@@ -146,7 +160,11 @@ pub enum Answer {
     #[n(1)]
     Failed(#[n(0)] Error),
     #[n(2)]
-    Status(#[n(0)] Status),
+    Status(#[n(0)] Box<Status>),
+    #[n(32)]
+    Grants(#[n(0)] Box<Grants>),
+    #[n(33)]
+    Notice(#[n(0)] Option<Notice>),
 }
 
 /// Also the `status` file, which keeps the latest for when the supervisor is gone.
@@ -168,6 +186,10 @@ pub struct Status {
     pub ending: Option<Error>,
     #[n(7)]
     pub jail: Option<Layers>,
+    #[n(8)]
+    pub grants: Option<GrantsInfo>,
+    #[n(9)]
+    pub denials: Option<String>,
 }
 
 impl From<crate::Result<()>> for Answer {

@@ -21,7 +21,7 @@ mod snapshot;
 mod transport;
 mod vsock;
 
-pub use agent::agent;
+pub use agent::{agent, questions};
 pub use block::block;
 pub use egress::{masker, names, opening};
 pub use layers::layers;

@@ -48,6 +48,11 @@ fn secrets_are_masked_however_a_stream_is_cut() {
 }
 
 #[test]
+fn nothing_is_allowed_without_a_rule_whatever_the_agent_asks() {
+    holds(cinderbox_hostile::questions, 600);
+}
+
+#[test]
 fn a_forged_snapshot_is_refused_or_safe_to_use() {
     holds(cinderbox_hostile::snapshot, 900);
 }

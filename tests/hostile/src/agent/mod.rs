@@ -2,6 +2,7 @@
 //! and all other text of the guest's is short and safe to print.
 
 mod copy;
+mod questions;
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -14,6 +15,7 @@ use cinderbox_sandbox::{Ending, Report};
 
 use crate::heap;
 use crate::input::Input;
+pub use questions::questions;
 
 /// It fits into a socket, so no thread has to write it.
 const MAX_STREAM: usize = 64 << 10;
@@ -37,6 +39,13 @@ fn command(input: &mut Input<'_>) {
     add_mostly(&Reply::Started { id: input.number(), pid: 2, dropped: 0 }, input, &mut stream);
     for _ in 0..input.below(8) {
         add_raw(input.pick(&[Kind::Stdout, Kind::Stderr]), input, &mut stream);
+        if input.one_in(6) {
+            add_mostly(
+                &if input.one_in(2) { Reply::Unsent } else { Reply::Denied { notice: input.number() } },
+                input,
+                &mut stream,
+            );
+        }
     }
     add_mostly(&Reply::Exited(exit(input)), input, &mut stream);
     input.damage(&mut stream);
@@ -47,8 +56,11 @@ fn command(input: &mut Input<'_>) {
     check_message(report.message.as_deref().unwrap_or_default());
     let finished = matches!(report.ending, Ending::Exit | Ending::Signal | Ending::OutOfMemory);
     assert!(finished || report.status >= 125, "a failure has the status {}", report.status);
+    let goes_on = |&(kind, payload): &(u8, &[u8])| {
+        kind != Kind::Message as u8 || matches!(frame::decode(payload), Ok(Reply::Denied { .. } | Reply::Unsent))
+    };
     for (kind, got) in [(Kind::Stdout, stdout), (Kind::Stderr, stderr)] {
-        let frames = frames(&stream).skip(1 + usize::from(wakes)).take_while(|frame| frame.0 != Kind::Message as u8);
+        let frames = frames(&stream).skip(1 + usize::from(wakes)).take_while(goes_on);
         let sent = frames.filter(|frame| frame.0 == kind as u8).map(|frame| frame.1).collect::<Vec<_>>().concat();
         assert!(if finished { sent == got } else { sent.starts_with(&got) }, "the output changed on its way");
     }

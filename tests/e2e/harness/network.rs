@@ -1,0 +1,169 @@
+//! A private network for one test, with a resolver and servers on its loopback.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{env, thread};
+
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::Scratch;
+
+const INSIDE: &str = "CINDERBOX_TEST_IS_ISOLATED";
+
+/// Runs the calling test again in user, mount and network namespaces of its own, and `body` there. It can reach
+/// nothing of the machine, may listen on any port, and resolves names through the resolver that it is given.
+pub fn isolated(body: impl FnOnce(&Resolver)) {
+    if env::var_os(INSIDE).is_some() {
+        raise_loopback();
+        return body(&Resolver::start());
+    }
+    let (scratch, test) = (Scratch::new(), thread::current().name().unwrap().to_owned());
+    scratch.file("resolv.conf", "nameserver 127.0.0.1\n");
+    scratch.file("hosts", "127.0.0.1 localhost\n");
+    let script = r#"for file in resolv.conf hosts; do mount --bind "$0/$file" /etc/$file; done; exec "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "--net", "sh", "-ec", script]).arg(scratch.root());
+    command.arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]).env(INSIDE, "1");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy")) {
+        command.env_remove(name);
+    }
+    let output = command.output().unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && stdout.contains("1 passed"), "{stdout}\n{stderr}");
+}
+
+fn raise_loopback() {
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    let up = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 1 } };
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    // SAFETY: this request reads one `ifreq`.
+    assert_eq!(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const up) }, 0);
+}
+
+/// Says that every name under `.test` is 127.0.0.1, and that no other exists.
+pub struct Resolver(Arc<Mutex<Vec<String>>>);
+
+impl Resolver {
+    fn start() -> Self {
+        let (socket, asked) = (UdpSocket::bind("127.0.0.1:53").unwrap(), Arc::<Mutex<Vec<String>>>::default());
+        let resolver = Self(Arc::clone(&asked));
+        thread::spawn(move || {
+            let mut query = [0; 512];
+            while let Ok((_, client)) = socket.recv_from(&mut query) {
+                let (mut labels, mut at) = (Vec::new(), 12);
+                while let len @ 1.. = usize::from(query[at]) {
+                    labels.push(String::from_utf8_lossy(&query[at + 1..][..len]));
+                    at += 1 + len;
+                }
+                let name = labels.join(".");
+                let (exists, wants_ipv4) = (name.ends_with(".test"), query[at + 2] == 1);
+                asked.lock().unwrap().push(name);
+                let (code, count) = (if exists { 0x80 } else { 0x83 }, u8::from(exists && wants_ipv4));
+                let record = b"\xc0\x0c\0\x01\0\x01\0\0\0\0\0\x04\x7f\0\0\x01".repeat(count.into());
+                let answer = [&query[..2], &[0x85, code, 0, 1, 0, count, 0, 0, 0, 0], &query[12..at + 5], &record];
+                socket.send_to(&answer.concat(), client).unwrap();
+            }
+        });
+        resolver
+    }
+
+    /// The names that it has been asked for, sorted and each once.
+    pub fn names(&self) -> Vec<String> {
+        self.0.lock().unwrap().iter().cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+/// Serves each connection to 127.0.0.1 on a thread, for as long as the process lives.
+pub struct Server {
+    connections: Arc<AtomicUsize>,
+}
+
+impl Server {
+    pub fn start(port: u16, serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
+        let (listener, serve) = (TcpListener::bind((Ipv4Addr::LOCALHOST, port)).unwrap(), Arc::new(serve));
+        rustix::net::listen(&listener, 1024).unwrap();
+        let server = Self { connections: Arc::default() };
+        let connections = Arc::clone(&server.connections);
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                connections.fetch_add(1, Ordering::SeqCst);
+                let serve = Arc::clone(&serve);
+                thread::spawn(move || serve(stream));
+            }
+        });
+        server
+    }
+
+    /// Sends back whatever it gets, and ends its direction after the client's.
+    pub fn echo(port: u16) -> Self {
+        Self::start(port, |stream| io::copy(&mut &stream, &mut &stream).map(drop))
+    }
+
+    /// HTTP, or HTTPS with a `certificate`. `respond` gets the head of a request, and gives the body unless it is a 404.
+    pub fn web(
+        port: u16,
+        certificate: Option<&Certificate>,
+        respond: impl Fn(&str) -> Option<Vec<u8>> + Send + Sync + 'static,
+    ) -> Self {
+        let tls = certificate.map(|certificate| Arc::clone(&certificate.config));
+        Self::start(port, move |mut stream| {
+            let Some(tls) = &tls else { return exchange(&mut stream, &respond) };
+            let mut stream = StreamOwned::new(ServerConnection::new(Arc::clone(tls)).unwrap(), stream);
+            exchange(&mut stream, &respond)?;
+            stream.conn.send_close_notify();
+            stream.flush()
+        })
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::SeqCst)
+    }
+}
+
+fn exchange(stream: &mut (impl Read + Write), respond: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<()> {
+    let (mut head, mut reader) = (String::new(), BufReader::new(&mut *stream));
+    while !head.ends_with("\r\n\r\n") {
+        if reader.read_line(&mut head)? == 0 {
+            return Ok(());
+        }
+    }
+    let (status, body) = respond(&head).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+    let fields = format!("Content-Type: text/html\r\nContent-Length: {}\r\nConnection: close", body.len());
+    stream.write_all(&[format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n").into_bytes(), body].concat())
+}
+
+/// A server's certificate, from an authority of its own.
+pub struct Certificate {
+    /// What a client has to trust, as PEM.
+    pub authority: String,
+    config: Arc<ServerConfig>,
+}
+
+impl Certificate {
+    pub fn new(names: &[&str]) -> Self {
+        let mut params = rcgen::CertificateParams::default();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+        let [authority_key, key] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap());
+        let authority = params.self_signed(&authority_key).unwrap();
+        let leaf = rcgen::CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
+        let leaf = leaf.signed_by(&key, &rcgen::Issuer::new(params, authority_key)).unwrap();
+        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
+        let config = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| {
+                let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+                builder.with_no_client_auth().with_single_cert(vec![leaf.der().clone()], key.into())
+            });
+        let text = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, authority.der());
+        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+        let authority = format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
+        Self { authority, config: config.unwrap().into() }
+    }
+}
