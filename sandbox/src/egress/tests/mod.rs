@@ -16,7 +16,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::resolve::Resolver;
-use super::{Denial, Egress, Name, Outcome, Target};
+use super::{Denial, Egress, Name, Outcome, Target, Traffic};
 use crate::policy::Surroundings;
 use crate::{Grants, Secret, Store};
 
@@ -36,6 +36,8 @@ struct Door {
     egress: Arc<Egress>,
     port: u16,
     endings: mpsc::Receiver<Result<Outcome, Denial>>,
+    /// Of each connection that was dialled.
+    traffic: mpsc::Receiver<Arc<Traffic>>,
 }
 
 impl Setup {
@@ -64,15 +66,17 @@ impl Setup {
         }));
         let (egress, target) = (Arc::new(egress), Target::new(host).unwrap());
         let (shared, (ended, endings)) = (egress.clone(), mpsc::channel());
+        let (dialled, traffic) = mpsc::channel();
         let door = https::serve(move |guest| {
             guest.set_nonblocking(true).unwrap();
             let ending = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
                 let upstream = shared.open(target.clone(), port).await?;
+                let _ = dialled.send(upstream.traffic());
                 Ok(shared.relay(tokio::net::TcpStream::from_std(guest).unwrap(), upstream).await)
             });
             let _ = ended.send(ending);
         });
-        Door { egress, port: door, endings }
+        Door { egress, port: door, endings, traffic }
     }
 }
 
