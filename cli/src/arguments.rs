@@ -8,7 +8,7 @@ use std::time::Duration;
 use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result, units};
 use clap::{Args, Parser, Subcommand};
 
-use crate::{copy, env_file, images, policy, snapshots, terminal};
+use crate::{copy, env_file, images, policy, serve, snapshots, terminal};
 
 /// Run untrusted code in a fresh microVM, in milliseconds
 #[derive(Parser)]
@@ -70,6 +70,8 @@ pub enum Action {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(images::Action),
+    /// Serve sandboxes over HTTP, to E2B's SDKs
+    Serve(Box<serve::Arguments>),
     /// Build the guest kernel and the default image
     Setup,
     /// Check that this host can run sandboxes
@@ -208,7 +210,6 @@ pub struct Process {
 impl Start {
     /// The options, and a policy file's time limit for a command.
     pub fn options(self) -> Result<(Options, Option<Duration>)> {
-        const PATIENCE: &str = "CINDERBOX_START_TIMEOUT";
         let mut options = Options::default();
         (options.image, options.snapshot, options.cold, options.kernel) =
             (self.image, self.from, self.cold, self.kernel);
@@ -216,13 +217,16 @@ impl Start {
             (self.cpus, self.memory, self.disk, self.console);
         (options.pids, options.cpu_time, options.audit) = (self.pids, self.cpu_time, self.audit);
         options.strict_jail = self.jail.is_some_and(|mode| mode == "strict");
-        if let Some(text) = std::env::var_os(PATIENCE) {
-            let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{PATIENCE} is not valid"), remedy);
-            options.start_timeout = Some(units::duration(&text.to_string_lossy()).map_err(invalid)?);
-        }
+        options.start_timeout = start_timeout()?;
         let timeout = self.policy.apply_to(&mut options)?;
         Ok((options, timeout))
     }
+}
+
+pub fn start_timeout() -> Result<Option<Duration>> {
+    const PATIENCE: &str = "CINDERBOX_START_TIMEOUT";
+    let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{PATIENCE} is not valid"), remedy);
+    std::env::var_os(PATIENCE).map(|text| units::duration(&text.to_string_lossy()).map_err(invalid)).transpose()
 }
 
 impl Environment {

@@ -11,6 +11,7 @@ mod output;
 mod policy;
 mod run;
 mod sandboxes;
+mod serve;
 mod signals;
 mod snapshots;
 mod terminal;
@@ -58,6 +59,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
         Action::Snapshot(action) => snapshots::perform(action),
         Action::Image(action) => images::perform(action),
+        Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),
         Action::Setup => setup(),
         Action::Doctor(format) => doctor(format.json),
         Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),

@@ -154,6 +154,12 @@ impl Monitor {
         std::mem::take(&mut state.logged) || state.ending.is_some()
     }
 
+    /// Ends a [`wait_for_news`](Self::wait_for_news).
+    pub fn make_news(&self) {
+        lock(&self.shared.state).logged = true;
+        self.shared.changed.notify_all();
+    }
+
     /// The ends of the guest's console and of the monitor's log, safe to print.
     pub fn logs(&self) -> (String, String) {
         let state = lock(&self.shared.state);

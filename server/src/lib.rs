@@ -1,12 +1,24 @@
 //! Sandboxes for other programs: the HTTP API that E2B's SDKs speak.
 //!
 //! One thread serves all connections. The sandbox library blocks, so its calls go through `http::blocking`.
+//! `fleet` owns the sandboxes and knows no routes; `control` and `envd` are the two halves of the API.
 
+mod config;
+mod control;
+mod credentials;
 mod entry;
 mod envd;
+mod fleet;
 mod http;
+mod listen;
+mod log;
+mod metrics;
+mod router;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use config::Config;
+pub use listen::serve;
 
 /// What these locks guard stays consistent if a thread panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

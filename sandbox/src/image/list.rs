@@ -49,7 +49,7 @@ impl Store {
     }
 
     /// A damaged image is described too, so that its user can see it and remove it.
-    pub(super) fn image(&self, name: &str) -> Result<ImageInfo> {
+    pub fn image(&self, name: &str) -> Result<ImageInfo> {
         let folder = super::find(self, name)?;
         let disk_use = |metadata: io::Result<fs::Metadata>| metadata.map_or(0, |metadata| metadata.blocks() * 512);
         let templates = entries(&folder.join("templates"))?;

@@ -120,7 +120,9 @@ impl Sandbox {
             jail: status.jail.map(Jail::from),
             grants: status.grants.unwrap_or_default(),
             created_at: record.created_at,
-            expires_at: record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs())),
+            expires_at: status
+                .expires_at
+                .or(record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs()))),
             supervisor_pid: running.then_some(status.supervisor_pid),
             monitor_pid: running.then_some(status.monitor_pid),
             usage: status.usage.map(|(cpu, peak_memory_bytes)| Usage { cpu, peak_memory_bytes }),

@@ -5,6 +5,7 @@ mod audited;
 mod create;
 mod folder;
 mod info;
+mod lifetime;
 mod remote;
 mod sandbox;
 pub(crate) mod supervisor;

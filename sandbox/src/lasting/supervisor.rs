@@ -15,6 +15,7 @@ use cinderbox_vmm::control::{self, Command};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::folder::Folder;
+use super::lifetime::Expiry;
 use super::wire::{Answer, Plan, Request, Status};
 use super::{GrantsInfo, audited};
 use crate::audit::{Audit, Lineage, Log, Reason};
@@ -37,7 +38,7 @@ struct Supervisor {
     folder: Folder,
     vm: Vm,
     gateway: Arc<Gateway>,
-    expiry: Option<Instant>,
+    expiry: Mutex<Expiry>,
     /// Saves take turns, and the end waits for its turn too.
     saving: Mutex<()>,
     last_pause: Mutex<Option<Duration>>,
@@ -119,7 +120,7 @@ impl Supervisor {
             .map_err(|symptom| vm.explain(&symptom))?;
         let folder = Folder::of(&store, &plan.name);
         staging::rename(&staged.0, &folder.0)?;
-        let expiry = record.terms.ttl.and_then(|ttl| Instant::now().checked_add(ttl));
+        let expiry = Mutex::new(Expiry::after(record.terms.ttl, None));
         let (saving, last_pause, caught_up) = Default::default();
         Ok((Self { store, folder, vm, gateway, expiry, saving, last_pause, audit, caught_up, _lock: lock }, listener))
     }
@@ -133,8 +134,9 @@ impl Supervisor {
         let expired = loop {
             // A full disk only makes the logs of a dead sandbox older.
             let _ = self.folder.write_status(&self.status());
-            let left = self.expiry.map_or(Duration::MAX, |expiry| expiry.saturating_duration_since(Instant::now()));
+            let left = lock(&self.expiry).left();
             if left.is_zero() {
+                let _ = self.save_at_expiry();
                 self.vm.monitor.end(Error::new(ErrorKind::Limit, "its time to live ran out", "give it a longer --ttl"));
                 break true;
             }
@@ -178,6 +180,9 @@ impl Supervisor {
                         self.connect(&client);
                         Ok(())
                     }
+                    Some(Ok(Some((Request::Expire { ttl, save_as }, _)))) => {
+                        control::send(&client, &self.expire(ttl, save_as), &[]).or(Ok(()))
+                    }
                     early => {
                         spawn(move || supervisor.answer(&client, early.unwrap_or_else(|| control::receive(&client))))
                     }
@@ -207,6 +212,8 @@ impl Supervisor {
         let answer = match request {
             Request::Connect => return self.connect(client),
             Request::Save { folder } => self.save(path(&folder)).into(),
+            Request::Expire { ttl, save_as } => self.expire(ttl, save_as),
+            Request::Wake => self.wake().into(),
             Request::Kill { id, after } => {
                 if !is_reprieved(client, after) {
                     self.kill(id);
@@ -251,6 +258,32 @@ impl Supervisor {
         }
     }
 
+    fn expire(&self, ttl: Duration, save_as: Option<String>) -> Answer {
+        let earlier = std::mem::replace(&mut *lock(&self.expiry), Expiry::after(Some(ttl), save_as));
+        // `serve` finds a later time by itself, when it wakes for the earlier one.
+        if ttl < earlier.left() {
+            self.vm.monitor.make_news();
+        }
+        Answer::Done
+    }
+
+    fn save_at_expiry(&self) -> Result<()> {
+        let Some(name) = lock(&self.expiry).save_as.clone() else { return Ok(()) };
+        let (target, staging) = (crate::snapshots::vacancy(&self.store, &name)?, staging::Staging::new(&self.store)?);
+        self.save(&staging.path())?;
+        crate::snapshots::publish(&staging, &target, &name)
+    }
+
+    fn wake(&self) -> Result<()> {
+        // Waking thaws the guest's processes, which a save has frozen.
+        let _turn = lock(&self.saving);
+        let (mut agent, name) = (self.vm.connect()?, self.folder.0.file_name().unwrap_or_default().to_string_lossy());
+        agent.stream().deadline = Instant::now().checked_add(self.vm.monitor.patience());
+        agent.send([self.vm.wake(&name)]).and_then(|()| agent.expect_awake()).map_err(|symptom| {
+            Error::new(ErrorKind::GuestCrash, crate::agent::describe(&symptom, self.vm.monitor.patience()), "")
+        })
+    }
+
     /// Makes `target` a snapshot of the guest, which goes on running.
     fn save(&self, target: &Path) -> Result<()> {
         let _turn = lock(&self.saving);
@@ -282,6 +315,7 @@ impl Supervisor {
             usage: monitor.usage().map(|usage| (usage.cpu, usage.peak_memory_bytes)),
             last_pause: *lock(&self.last_pause),
             ending: monitor.ending(),
+            expires_at: lock(&self.expiry).date(),
             jail: monitor.jail(),
             grants: Some(GrantsInfo::from(&self.gateway.grants())),
             denials: Some(self.gateway.notices()),

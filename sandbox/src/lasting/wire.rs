@@ -118,6 +118,17 @@ pub enum Request {
     Command(#[n(0)] Invocation),
     #[n(6)]
     Notes(#[n(0)] Vec<Note>),
+    /// Replaces the time to live.
+    #[n(16)]
+    Expire {
+        #[n(0)]
+        ttl: Duration,
+        #[n(1)]
+        save_as: Option<String>,
+    },
+    /// Gives the guest the time and fresh randomness again.
+    #[n(17)]
+    Wake,
     /// Kills a command and its descendants `after` a time, unless a byte comes first. If the guest does not confirm,
     /// it ends the sandbox.
     #[n(7)]
@@ -184,6 +195,9 @@ pub struct Status {
     pub last_pause: Option<Duration>,
     #[n(6)]
     pub ending: Option<Error>,
+    /// Seconds since 1970.
+    #[n(16)]
+    pub expires_at: Option<u64>,
     #[n(7)]
     pub jail: Option<Layers>,
     #[n(8)]

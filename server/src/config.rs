@@ -1,0 +1,47 @@
+//! What the operator decides.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use cinderbox_sandbox::{Options, Policy};
+
+/// How [`serve`](crate::serve) runs. Begin with `Config::default()` and set what you need.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    pub listen: SocketAddr,
+    /// If unset, the key in the store, which the first start makes.
+    pub api_key: Option<String>,
+    /// A certificate chain and its private key, as PEM files.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// The most that a request may have. It cannot have ports or a workspace.
+    pub policy: Policy,
+    /// What all sandboxes start with, such as an audit log. Their origin, limits and grants are not taken from here.
+    pub options: Options,
+    /// Templates, and how many sandboxes of each to keep ready.
+    pub pools: Vec<(String, usize)>,
+    /// Running, starting and pooled sandboxes together.
+    pub max_sandboxes: usize,
+    /// The sum of their guests' memory. If unset, the host's.
+    pub max_memory: Option<u64>,
+    /// Paused sandboxes and clients' snapshots together.
+    pub max_saved: usize,
+    pub max_connections: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 8070).into(),
+            api_key: None,
+            tls: None,
+            policy: Policy::default(),
+            options: Options::default(),
+            pools: Vec::new(),
+            max_sandboxes: 100,
+            max_memory: None,
+            max_saved: 1000,
+            max_connections: 1024,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The control API: its routes.
+
+mod bodies;
+mod lists;
+mod usage;
+mod views;
+
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use hyper::http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use self::bodies::{Connect, Create, Fork, NetworkUpdate, Pause, Refresh, Retention, Save, Timeout, parse};
+use crate::credentials;
+use crate::fleet::{Fleet, Slot, USUAL_TIMEOUT};
+use crate::http::{self, Failure, Reply, Request, Result, blocking, no_content};
+
+const MAX_BODY: usize = 256 << 10;
+
+/// Answers a request that came with the API key.
+pub async fn handle(request: Request, fleet: Arc<Fleet>) -> Result<Reply> {
+    let (head, body) = request.into_parts();
+    let body = http::read_body(body, MAX_BODY).await?;
+    blocking(move || route(&fleet, &head, &body)).await
+}
+
+fn route(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
+    let _working = fleet.work()?;
+    let (method, path) = (head.method.as_str(), head.uri.path());
+    let unsupported = || Failure::unsupported(format_args!("{method} {path}"));
+    let plain = path.strip_prefix("/v2").unwrap_or(path);
+    match (method, &*plain.split('/').skip(1).collect::<Vec<_>>()) {
+        ("POST", ["sandboxes"]) => create(fleet, head, body),
+        ("GET", ["sandboxes"]) => lists::sandboxes(fleet, &head.uri, plain != path),
+        ("GET", ["snapshots"]) => lists::snapshots(fleet, &head.uri),
+        ("DELETE", ["templates", id]) if *id != "tags" => {
+            fleet.delete_snapshot(&percent_decode_str(id).decode_utf8_lossy()).map(|()| no_content())
+        }
+        (_, ["sandboxes", "metrics"]) => Err(unsupported()),
+        (_, ["sandboxes", id, rest @ ..]) => {
+            act(fleet, &*fleet.slot(id)?, (method, rest), body)?.ok_or_else(unsupported)
+        }
+        _ => Err(unsupported()),
+    }
+}
+
+fn create(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
+    let (mut record, size, timeout) = parse::<Create>(body)?.into_wishes()?;
+    let key = head.headers.get("idempotency-key");
+    record.idempotency = key.map(|key| (credentials::fingerprint(key.as_bytes()), credentials::fingerprint(body)));
+    Ok(http::json(StatusCode::CREATED, &views::access(&fleet.create(record, size, timeout)?)))
+}
+
+/// Nothing, if there is no such route.
+fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Result<Option<Reply>> {
+    let done = |result: Result<()>| result.map(|()| no_content());
+    let reply = match route {
+        ("GET", []) => http::json(StatusCode::OK, &views::details(&fleet.inspect(slot)?)),
+        ("GET", ["metrics"]) => http::json(StatusCode::OK, &usage::samples(slot)?),
+        ("DELETE", []) => done(fleet.kill(slot))?,
+        ("POST", ["timeout"]) => done(fleet.set_timeout(slot, parse::<Timeout>(body)?.timeout, true))?,
+        ("POST", ["refreshes"]) => {
+            done(fleet.set_timeout(slot, parse::<Refresh>(body)?.duration.unwrap_or(USUAL_TIMEOUT), false))?
+        }
+        ("POST", ["pause"]) => done(parse::<Pause>(body)?.check().and_then(|()| fleet.pause(slot)))?,
+        ("POST", [verb @ ("connect" | "resume")]) => {
+            let (size, timeout) = parse::<Connect>(body)?.into_wishes()?;
+            if *verb == "resume" && fleet.inspect(slot)?.is_running {
+                return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is running already"));
+            }
+            let (view, was_paused) = fleet.connect(slot, size, timeout)?;
+            http::json(if was_paused { StatusCode::CREATED } else { StatusCode::OK }, &views::access(&view))
+        }
+        ("POST", ["fork"]) => {
+            let (count, timeout) = parse::<Fork>(body)?.into_wishes()?;
+            let forks = fleet.fork(slot, count, timeout)?.into_iter().map(|fork| match fork {
+                Ok(view) => json!({ "sandbox": views::access(&view) }),
+                Err(Failure { status, message }) => json!({ "error": { "code": status.as_u16(), "message": message } }),
+            });
+            http::json(StatusCode::CREATED, &forks.collect::<Value>())
+        }
+        ("POST", ["snapshots"]) => {
+            let (stored, record) = fleet.save(slot, parse::<Save>(body)?.into_name()?)?;
+            http::json(StatusCode::CREATED, &views::snapshot(&stored, &record))
+        }
+        ("PUT", ["network"]) => done(fleet.set_network(slot, parse::<NetworkUpdate>(body)?.into_network()?))?,
+        ("PUT", ["paused-retention"]) => done(fleet.set_retention(slot, parse::<Retention>(body)?.seconds()?))?,
+        _ => return Ok(None),
+    };
+    Ok(Some(reply))
+}

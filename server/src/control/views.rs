@@ -1,0 +1,68 @@
+//! Sandboxes and snapshots, as the SDKs expect to see them.
+
+use serde_json::{Value, json};
+
+use crate::envd;
+use crate::fleet::View;
+use crate::fleet::records::SnapshotRecord;
+use crate::log::timestamp;
+
+/// What a client needs to use a sandbox.
+pub fn access(view: &View) -> Value {
+    joined(identity(view), json!({ "envdAccessToken": view.record.token, "domain": "localhost" }))
+}
+
+pub fn listed(view: &View) -> Value {
+    let record = &view.record;
+    let fields = json!({
+        "state": state(view),
+        "startedAt": timestamp(record.started_at),
+        "endAt": timestamp(record.end_at),
+        "diskSizeMB": record.machine.disk >> 20,
+        "metadata": record.metadata,
+        "pausedRetentionSeconds": record.retention,
+        "expiresAt": view.deadline().filter(|_| !view.is_running).map(timestamp),
+        "volumeMounts": [],
+    });
+    joined(identity(view), fields)
+}
+
+pub fn details(view: &View) -> Value {
+    let (record, network) = (&view.record, &view.record.network);
+    let mut fields = json!({
+        "allowInternetAccess": network.internet,
+        "network": { "allowOut": network.allow_out, "denyOut": network.deny_out, "allowPublicTraffic": false },
+        "lifecycle": { "autoResume": record.auto_resume, "onTimeout": if record.auto_pause { "pause" } else { "kill" } },
+    });
+    if !view.is_running {
+        fields["pauseMode"] = "full".into();
+    }
+    joined(joined(listed(view), access(view)), fields)
+}
+
+pub fn state(view: &View) -> &'static str {
+    if view.is_running { "running" } else { "paused" }
+}
+
+pub fn snapshot(stored: &str, record: &SnapshotRecord) -> Value {
+    json!({ "snapshotID": record.name.as_deref().unwrap_or(stored), "names": record.name.as_slice() })
+}
+
+fn identity(View { id, record, .. }: &View) -> Value {
+    json!({
+        "sandboxID": id,
+        "templateID": record.template,
+        "alias": record.template,
+        "clientID": "cinderbox",
+        "envdVersion": envd::VERSION,
+        "cpuCount": record.machine.cpus,
+        "memoryMB": record.machine.memory >> 20,
+    })
+}
+
+fn joined(mut first: Value, second: Value) -> Value {
+    if let (Some(fields), Value::Object(more)) = (first.as_object_mut(), second) {
+        fields.extend(more);
+    }
+    first
+}

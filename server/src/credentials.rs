@@ -1,0 +1,85 @@
+//! The API key, the sandboxes' tokens and the server's certificate.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use cinderbox_sandbox::{Error, ErrorKind, Result, text_file};
+use ring::digest::{SHA256, digest};
+use ring::rand::{SecureRandom, SystemRandom};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::json;
+use subtle::ConstantTimeEq;
+use tokio_rustls::TlsAcceptor;
+
+use crate::fleet::records;
+use crate::log;
+
+/// `BYTES` random bytes, in hex.
+pub fn random<const BYTES: usize>() -> String {
+    let mut bytes = [0; BYTES];
+    SystemRandom::new().fill(&mut bytes).expect("Linux has getrandom");
+    hex(&bytes)
+}
+
+pub fn fingerprint(bytes: &[u8]) -> String {
+    hex(digest(&SHA256, bytes).as_ref())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(2 * bytes.len());
+    bytes.iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
+    text
+}
+
+/// Compares digests, so that the time tells neither the secret's bytes nor its length.
+pub fn matches(given: Option<&[u8]>, secret: &str) -> bool {
+    let [given, secret] = [given.unwrap_or_default(), secret.as_bytes()].map(|bytes| digest(&SHA256, bytes));
+    given.as_ref().ct_eq(secret.as_ref()).into()
+}
+
+/// The operator's `own` key, or else the one in `folder`, which is made if it is missing.
+pub fn api_key(own: Option<&str>, folder: &Path) -> Result<String> {
+    let path = folder.join("key");
+    let (key, origin) = match own {
+        Some(key) => (key.to_owned(), "CINDERBOX_API_KEY".into()),
+        None => {
+            if !path.exists() {
+                records::write(&path, format!("e2b_{}\n", random::<20>()).as_bytes(), true)?;
+            }
+            (String::from_utf8_lossy(&text_file::read(&path)?).into(), path.display().to_string())
+        }
+    };
+    let key = key.trim();
+    if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let message = format!("the API key in {origin} is empty, or has a character that a header cannot carry");
+        return Err(Error::new(ErrorKind::Invalid, message, "use letters, digits and punctuation, or remove it"));
+    }
+    log::info("api_key", json!({ "from": origin }));
+    if key.len() < 16 {
+        log::warning("weak_api_key", json!({ "message": "the API key has fewer than 16 characters" }));
+    }
+    Ok(key.into())
+}
+
+pub fn tls(chain_path: &Path, key_path: &Path) -> Result<TlsAcceptor> {
+    let lacks = |path: &Path, what: &str| {
+        Error::new(ErrorKind::Invalid, format!("{} has no {what}", path.display()), "give it in PEM form, unencrypted")
+    };
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&text_file::read(chain_path)?)
+        .collect::<std::result::Result<_, _>>()
+        .ok()
+        .filter(|chain: &Vec<_>| !chain.is_empty())
+        .ok_or_else(|| lacks(chain_path, "certificate"))?;
+    let key = PrivateKeyDer::from_pem_slice(&text_file::read(key_path)?).map_err(|_| lacks(key_path, "private key"))?;
+    let mut config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+        .map_err(|error| {
+            let message = format!("cannot use {} with {}: {error}", chain_path.display(), key_path.display());
+            Error::new(ErrorKind::Invalid, message, "put the server's own certificate first, and give its key")
+        })?;
+    config.alpn_protocols = vec![b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}

@@ -1,0 +1,175 @@
+//! The operator's policy, and what is left of a request beneath it.
+
+use cinderbox_sandbox::{Error, ErrorKind, Grants, Policy, Rule, format_size};
+use serde::{Deserialize, Serialize};
+
+use super::records::Machine;
+use crate::http::{Failure, Result};
+
+/// How the SDKs write "all traffic".
+const EVERYTHING: &str = "0.0.0.0/0";
+const MAX_RULES: usize = 1000;
+/// Each size of memory costs a template on the host's disk, so a client gets few to choose from.
+const MEMORY_STEP: u64 = 128 << 20;
+const USUAL: Machine = Machine { cpus: 1, memory: 512 << 20, disk: 4 << 30 };
+
+/// Network rules as E2B means them: all is open unless it is denied, and an allowed host wins over a denied one.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Network {
+    pub internet: Option<bool>,
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+}
+
+/// The size that a request asks for.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    pub cpus: Option<u8>,
+    pub memory: Option<u64>,
+}
+
+pub struct Ceiling(pub Policy);
+
+impl Ceiling {
+    pub fn new(policy: &Policy) -> cinderbox_sandbox::Result<Self> {
+        let problem = match &policy.grants {
+            Grants { workspace: Some(_), .. } => "a workspace, which would give every client a folder of the host",
+            Grants { ports, .. } if !ports.is_empty() => "ports, which only one sandbox could have",
+            _ => return Ok(Self(policy.clone())),
+        };
+        Err(Error::new(ErrorKind::Invalid, format!("a server's policy cannot have {problem}"), "remove that line"))
+    }
+
+    /// A secret opens its host, so a sandbox gets it only if `network` lets that host through.
+    pub fn grants(&self, network: &Network) -> Result<Grants> {
+        let mut grants = self.0.grants.clone();
+        if let Some(wanted) = network.only()? {
+            grants.allow = Rule::intersection(&wanted, &grants.allow);
+            grants.secrets.retain(|secret| !Rule::intersection(&wanted, &[secret.rule().clone()]).is_empty());
+        }
+        Ok(grants)
+    }
+
+    /// The machine for an image. A limit of the policy is also the size that a request gets unless it asks for less.
+    pub fn machine(&self, size: Size) -> Result<Machine> {
+        let Policy { cpus, memory, disk, .. } = self.0;
+        let mut machine = Machine {
+            cpus: size.cpus.or(cpus).unwrap_or(USUAL.cpus),
+            memory: size.memory.or(memory).unwrap_or(USUAL.memory),
+            disk: disk.unwrap_or(USUAL.disk),
+        };
+        self.check(machine)?;
+        machine.memory = machine.memory.next_multiple_of(MEMORY_STEP).min(memory.unwrap_or(u64::MAX));
+        Ok(machine)
+    }
+
+    pub fn check(&self, machine: Machine) -> Result<()> {
+        // A guest's sizes are rounded up to a MiB.
+        let over =
+            |size: u64, limit: Option<u64>| limit.filter(|limit| size.div_ceil(1 << 20) > limit.div_ceil(1 << 20));
+        let limit = if let Some(cpus) = self.0.cpus.filter(|cpus| machine.cpus > *cpus) {
+            format!("{cpus} vCPUs")
+        } else if let Some(memory) = over(machine.memory, self.0.memory) {
+            format!("{} of memory", format_size(memory))
+        } else if let Some(disk) = over(machine.disk, self.0.disk) {
+            format!("{} of disk", format_size(disk))
+        } else {
+            return Ok(());
+        };
+        Err(Failure::invalid(format!("this server's policy allows a sandbox at most {limit}")))
+    }
+}
+
+impl Size {
+    /// A saved guest cannot change its size.
+    pub fn check_is(self, machine: Machine) -> Result<()> {
+        let other_memory =
+            |memory: u64| memory != machine.memory && memory.next_multiple_of(MEMORY_STEP) != machine.memory;
+        match self.cpus.is_some_and(|cpus| cpus != machine.cpus) || self.memory.is_some_and(other_memory) {
+            true => Err(Failure::unsupported("changing the size of a saved sandbox")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Network {
+    /// The hosts to which it is limited, if it is.
+    fn only(&self) -> Result<Option<Vec<Rule>>> {
+        if self.allow_out.len() > MAX_RULES {
+            return Err(Failure::invalid(format!("allowOut has more than {MAX_RULES} entries")));
+        }
+        let rules = self.allow_out.iter().map(|host| on_any_port(host)).collect::<Result<_>>()?;
+        let has_everything = |list: &[String]| list.iter().any(|entry| entry == EVERYTHING);
+        let is_closed = self.internet == Some(false) || has_everything(&self.deny_out);
+        let is_name = |host: &String| host.split('/').next().is_none_or(|it| it.parse::<std::net::IpAddr>().is_err());
+        if has_everything(&self.allow_out) {
+            Ok(None)
+        } else if is_closed {
+            Ok(Some(rules))
+        } else if !self.deny_out.is_empty() {
+            Err(Failure::unsupported(format_args!("a denyOut list without {EVERYTHING}")))
+        } else if self.allow_out.iter().any(is_name) {
+            Err(Failure::invalid(format!("allowOut limits nothing unless denyOut has {EVERYTHING}; add that")))
+        } else {
+            Ok(None)
+        }
+    }
+}
+
+/// E2B's rules have no ports. One that has a port keeps it.
+fn on_any_port(host: &str) -> Result<Rule> {
+    let is_ipv6 = host.matches(':').count() > 1 && !host.starts_with('[');
+    let widened = if is_ipv6 { format!("[{host}]:*") } else { format!("{host}:*") };
+    Ok(widened.parse().or_else(|_| host.parse())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use cinderbox_sandbox::Secret;
+
+    use super::*;
+
+    /// The rules and secrets that are granted, or the status of the refusal.
+    fn narrowed(internet: Option<bool>, allow: &[&str], deny: &[&str]) -> String {
+        let mut policy = Policy::default();
+        policy.grants.allow = ["*.a.test", "10.0.0.0/8:5432", "[fd00::1]:80"].map(|it| it.parse().unwrap()).into();
+        policy.grants.secrets = vec![Secret::new("TOKEN", "b.test", "value").unwrap()];
+        let owned = |list: &[&str]| list.iter().map(ToString::to_string).collect();
+        match Ceiling(policy).grants(&Network { internet, allow_out: owned(allow), deny_out: owned(deny) }) {
+            Ok(grants) => {
+                let secrets = grants.secrets.iter().map(|secret| secret.variable().into());
+                grants.allow.iter().map(ToString::to_string).chain(secrets).collect::<Vec<_>>().join(" ")
+            }
+            Err(failure) => failure.status.as_str().into(),
+        }
+    }
+
+    #[test]
+    fn a_request_gets_what_it_shares_with_the_ceiling() {
+        let all = "*.a.test 10.0.0.0/8:5432 [fd00::1]:80 TOKEN";
+        assert_eq!(narrowed(None, &[], &[]), all);
+        assert_eq!(narrowed(None, &[EVERYTHING], &[EVERYTHING]), all);
+        assert_eq!(narrowed(Some(false), &[], &[]), "");
+        assert_eq!(narrowed(Some(true), &[], &[EVERYTHING]), "");
+        assert_eq!(narrowed(None, &["x.a.test", "c.test", "10.1.1.1"], &[EVERYTHING]), "x.a.test 10.1.1.1:5432");
+        assert_eq!(narrowed(Some(false), &["b.test", "fd00::1", "x.a.test:22"], &[]), "[fd00::1]:80 TOKEN");
+    }
+
+    #[test]
+    fn rules_that_cannot_be_kept_are_refused() {
+        assert_eq!(narrowed(None, &[], &["10.1.1.1"]), "501");
+        assert_eq!(narrowed(None, &["x.a.test"], &[]), "400");
+        assert_eq!(narrowed(None, &["no host"], &[EVERYTHING]), "400");
+    }
+
+    #[test]
+    fn a_limit_is_both_the_default_size_and_the_largest() {
+        let mut policy = Policy::default();
+        policy.memory = Some(300 << 20);
+        let memory = |mib: Option<u64>| {
+            let size = Size { cpus: None, memory: mib.map(|mib| mib << 20) };
+            Ceiling(policy.clone()).machine(size).ok().map(|machine| machine.memory >> 20)
+        };
+        assert_eq!([None, Some(130), Some(290), Some(301)].map(memory), [Some(300), Some(256), Some(300), None]);
+    }
+}

@@ -1,0 +1,165 @@
+//! What a server keeps under `server/` in the store, so that the next one finds its sandboxes and snapshots.
+//!
+//! Later versions read these files. Add only fields that have a default; any other change needs a new `VERSION`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use cinderbox_sandbox::{Error, ErrorKind, Result, Store};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::ceiling::Network;
+use crate::log;
+
+const VERSION: u64 = 1;
+
+/// A sandbox that a client owns. Whether it runs or is paused is not stored: the store shows that.
+/// Times are in milliseconds since 1970.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Record {
+    pub token: String,
+    pub template: String,
+    pub machine: Machine,
+    pub defaults: Defaults,
+    pub metadata: BTreeMap<String, String>,
+    /// As it was asked for, so that it can be narrowed to a later ceiling.
+    pub network: Network,
+    pub started_at: i64,
+    /// When it times out, or when it was paused.
+    pub end_at: i64,
+    pub auto_pause: bool,
+    pub auto_resume: bool,
+    /// How many seconds it may stay paused.
+    pub retention: Option<u32>,
+    /// Its name in the store while it is paused.
+    pub pause_snapshot: String,
+    /// The client's key for the request that made it, and that request's digest.
+    pub idempotency: Option<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub cpus: u8,
+    pub memory: u64,
+    pub disk: u64,
+}
+
+/// What commands get unless they say otherwise.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}
+
+/// A snapshot that a client owns. The file has the snapshot's name in the store.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SnapshotRecord {
+    /// What the client calls it.
+    pub name: Option<String>,
+    pub sandbox: String,
+    pub created_at: i64,
+    pub defaults: Defaults,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u64,
+    record: T,
+}
+
+pub struct Records {
+    pub folder: PathBuf,
+    /// A sandbox that no client owns yet has the record `null`.
+    pub sandboxes: Shelf,
+    pub snapshots: Shelf,
+    _lock: File,
+}
+
+pub struct Shelf(PathBuf);
+
+impl Records {
+    /// Fails if another server has the store.
+    pub fn open(store: &Store) -> Result<Self> {
+        let folder = store.root().join("server");
+        let [sandboxes, snapshots] = ["sandboxes", "snapshots"].map(|name| Shelf(folder.join(name)));
+        for Shelf(path) in [&sandboxes, &snapshots] {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("create", path))?;
+        }
+        let path = folder.join("lock");
+        let lock = create(&path).map_err(failed("create", &path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { folder, sandboxes, snapshots, _lock: lock }),
+            Err(fs::TryLockError::Error(error)) => Err(failed("lock", &path)(error)),
+            Err(fs::TryLockError::WouldBlock) => {
+                let message = format!("another server is using {}", store.root().display());
+                Err(Error::new(ErrorKind::Exists, message, "stop it, or give this one another CINDERBOX_HOME"))
+            }
+        }
+    }
+}
+
+impl Shelf {
+    /// A record that is not `durable` survives the server, but perhaps not the host. Nor does a running sandbox.
+    pub fn put(&self, name: &str, record: &impl Serialize, durable: bool) -> Result<()> {
+        let bytes = serde_json::to_vec(&Versioned { version: VERSION, record }).expect("records have only text keys");
+        write(&self.0.join(name), &bytes, durable)
+    }
+
+    /// A record that stays is removed by the next server, which finds nothing behind it.
+    pub fn remove(&self, name: &str) {
+        let _ = fs::remove_file(self.0.join(name));
+    }
+
+    /// A damaged record is logged and left alone, and so is what it stands for.
+    pub fn load<T: DeserializeOwned>(&self) -> Result<Vec<(String, T)>> {
+        let mut records = Vec::new();
+        for entry in fs::read_dir(&self.0).map_err(failed("list", &self.0))? {
+            let entry = entry.map_err(failed("list", &self.0))?;
+            let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+            let bytes = fs::read(&path).map_err(failed("read", &path))?;
+            // A crash leaves drafts, and a loss of power empty files.
+            if name.starts_with('.') || bytes.is_empty() {
+                self.remove(&name);
+                continue;
+            }
+            let stored = serde_json::from_slice::<Versioned<Value>>(&bytes);
+            if stored.as_ref().is_ok_and(|stored| stored.version > VERSION) {
+                let message = format!("{} is from a later version of cinderbox", path.display());
+                return Err(Error::new(ErrorKind::Invalid, message, "upgrade cinderbox"));
+            }
+            match stored.and_then(|stored| serde_json::from_value(stored.record)) {
+                Ok(record) => records.push((name, record)),
+                Err(_) => log::warning("damaged_record", json!({ "path": path.to_string_lossy() })),
+            }
+        }
+        Ok(records)
+    }
+}
+
+/// Replaces the file at once. Only its owner can read it.
+pub fn write(path: &Path, bytes: &[u8], durable: bool) -> Result<()> {
+    let draft = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
+    let sync = |file: File| if durable { file.sync_all() } else { Ok(()) };
+    let attempt = || {
+        let mut file = create(&draft)?;
+        file.write_all(bytes)?;
+        sync(file)?;
+        fs::rename(&draft, path)?;
+        path.parent().filter(|_| durable).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    };
+    attempt().map_err(failed("write", path))
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+fn failed(action: &str, path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::io(format_args!("{action} {}", path.display()), &error)
+}

@@ -1,0 +1,60 @@
+//! One sandbox that a client owns, running or paused.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use super::capacity::Lease;
+use super::records::Record;
+use crate::entry::Entry;
+use crate::lock;
+
+pub struct Slot {
+    pub id: String,
+    pub token: String,
+    /// Changes take turns on this lock. It has the sandbox's room, among the running or the saved, until it is removed.
+    pub(super) turn: Mutex<Option<Lease>>,
+    /// Locked only for a moment, so that the thread that serves connections can read it.
+    state: Mutex<(Arc<Record>, Option<Arc<Entry>>)>,
+    /// Whether a thread is seeing to its deadline.
+    pub(super) is_tended: AtomicBool,
+}
+
+/// A slot at one moment.
+pub struct View {
+    pub id: String,
+    pub record: Arc<Record>,
+    pub is_running: bool,
+}
+
+impl Slot {
+    pub(super) fn new(id: String, record: Record, entry: Option<Arc<Entry>>, lease: Lease) -> Arc<Self> {
+        let (token, turn) = (record.token.clone(), Mutex::new(Some(lease)));
+        Arc::new(Self { id, token, turn, state: Mutex::new((record.into(), entry)), is_tended: AtomicBool::new(false) })
+    }
+
+    /// Present while it runs.
+    pub fn entry(&self) -> Option<Arc<Entry>> {
+        lock(&self.state).1.clone()
+    }
+
+    pub fn record(&self) -> Arc<Record> {
+        Arc::clone(&lock(&self.state).0)
+    }
+
+    pub fn view(&self) -> View {
+        let (record, entry) = &*lock(&self.state);
+        View { id: self.id.clone(), record: Arc::clone(record), is_running: entry.is_some() }
+    }
+
+    pub(super) fn set(&self, record: impl Into<Arc<Record>>, entry: Option<Arc<Entry>>) {
+        let _earlier = std::mem::replace(&mut *lock(&self.state), (record.into(), entry));
+    }
+}
+
+impl View {
+    /// When it is next paused or removed, in milliseconds since 1970.
+    pub fn deadline(&self) -> Option<i64> {
+        let wait = if self.is_running { Some(0) } else { self.record.retention };
+        wait.map(|seconds| self.record.end_at.saturating_add(i64::from(seconds) * 1000))
+    }
+}

@@ -1,0 +1,177 @@
+//! New sandboxes: from a template, from a pool or by a fork.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_sandbox::{ErrorKind, Grants, Sandbox, Settings, format_size};
+use serde_json::json;
+
+use super::capacity::Lease;
+use super::lifecycle::from_now;
+use super::records::{Defaults, Machine, Record};
+use super::{Fleet, Size, Slot, View, conflict, too_many};
+use crate::entry::Entry;
+use crate::http::{Failure, Result};
+use crate::{credentials, lock, log};
+
+/// The SDKs' default template.
+pub const BASE: &str = "base";
+/// How long a sandbox lasts that no client gets, as when the server dies first.
+pub const UNCLAIMED_TTL: Duration = Duration::from_secs(300);
+
+/// What a guest starts from.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Source {
+    pub origin: Origin,
+    pub machine: Machine,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Origin {
+    Image(String),
+    Snapshot(String),
+}
+
+impl Fleet {
+    /// `record` has the client's wishes, and gets the rest here.
+    pub fn create(&self, mut record: Record, size: Size, timeout: u32) -> Result<View> {
+        let Some((key, digest)) = record.idempotency.clone() else {
+            return self.create_anew(&mut record, size, timeout);
+        };
+        if !lock(&self.pending_keys).insert(key.clone()) {
+            return Err(conflict("a request with this idempotency key is under way"));
+        }
+        let mut views = self.slots().into_iter().map(|slot| slot.view());
+        let result = match views.find(|view| view.record.idempotency.as_ref().is_some_and(|used| used.0 == key)) {
+            Some(view) if view.record.idempotency.as_ref().is_some_and(|used| used.1 == digest) => Ok(view),
+            Some(_) => Err(conflict("this idempotency key was used for another request")),
+            None => self.create_anew(&mut record, size, timeout),
+        };
+        lock(&self.pending_keys).remove(&key);
+        result
+    }
+
+    fn create_anew(&self, record: &mut Record, size: Size, timeout: u32) -> Result<View> {
+        let grants = self.ceiling.grants(&record.network)?;
+        record.auto_pause.then(|| self.room_to_save()).transpose()?;
+        let (source, mut defaults) = self.resolve(&record.template, size)?;
+        defaults.env.append(&mut record.defaults.env);
+        (record.defaults, record.machine) = (defaults, source.machine);
+        let (sandbox, lease) = match self.claim(&source, &grants) {
+            Some(claimed) => claimed,
+            None => {
+                let lease = self.admit(1, source.machine.memory)?.remove(0);
+                (self.launch_unclaimed(&source, grants)?, lease)
+            }
+        };
+        self.hand_over(sandbox, lease, record.clone(), timeout)
+    }
+
+    /// All `count` start, or none.
+    pub fn fork(&self, slot: &Slot, count: usize, timeout: u32) -> Result<Vec<Result<View>>> {
+        let _turn = self.turn(slot)?;
+        let (parent, entry) = (slot.record(), slot.entry().ok_or_else(|| conflict("a paused sandbox cannot fork"))?);
+        parent.auto_pause.then(|| self.room_to_save()).transpose()?;
+        let leases = self.admit(count, parent.machine.memory)?;
+        let record = Record { idempotency: None, ..Record::clone(&parent) };
+        let forks = entry.sandbox.fork(count)?.into_iter().zip(leases);
+        Ok(forks.map(|(sandbox, lease)| self.hand_over(sandbox, lease, record.clone(), timeout)).collect())
+    }
+
+    /// What the name `template` stands for. It is looked up in the store, and nowhere else.
+    pub(super) fn resolve(&self, template: &str, size: Size) -> Result<(Source, Defaults)> {
+        let image = |name: &str| -> Result<_> {
+            Ok(Source { origin: Origin::Image(name.into()), machine: self.ceiling.machine(size)? })
+        };
+        if template == BASE {
+            let (user, workdir) = (Some("user".into()), Some("/home/user".into()));
+            return Ok((image("default")?, Defaults { user, workdir, ..Defaults::default() }));
+        }
+        let (name, defaults) = self.find_snapshot(template).unwrap_or_else(|| (template.into(), Defaults::default()));
+        let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::Invalid);
+        match self.store.snapshot(&name) {
+            Ok(info) => {
+                let machine = Machine { cpus: info.cpus, memory: info.memory_bytes, disk: info.disk_bytes };
+                self.ceiling.check(machine)?;
+                size.check_is(machine)?;
+                Ok((Source { origin: Origin::Snapshot(name), machine }, defaults))
+            }
+            Err(error) if !is_absent(error.kind()) => Err(error.into()),
+            Err(_) if self.store.image(template).is_ok() => Ok((image(template)?, defaults)),
+            Err(_) => Err(Failure::not_found(format!(
+                "the template {template:.100} was not found: it is neither an image nor a snapshot on this server, \
+                 whose operator can add it with `cinderbox image pull`"
+            ))),
+        }
+    }
+
+    /// Room for `count` guests. Pools give way to clients.
+    pub(super) fn admit(&self, count: usize, memory: u64) -> Result<Vec<Lease>> {
+        let caps = self.capacity.caps;
+        let could_fit = count <= caps.guests && memory.saturating_mul(count as u64) <= caps.memory;
+        loop {
+            if let Some(leases) = self.capacity.reserve(count, memory) {
+                return Ok(leases);
+            }
+            if !(could_fit && (self.evict() || self.pools.wait_for_refill())) {
+                // A pool's sandbox may have gone meanwhile.
+                return self.capacity.reserve(count, memory).ok_or_else(|| {
+                    let (guests, memory) = (caps.guests, format_size(caps.memory));
+                    too_many(format!("this server runs at most {guests} sandboxes, with {memory} of memory in all"))
+                });
+            }
+        }
+    }
+
+    /// Its record comes first, so that the next server removes it if this one dies.
+    pub(super) fn launch_unclaimed(&self, source: &Source, grants: Grants) -> Result<Sandbox> {
+        let id = format!("i{}", credentials::random::<10>());
+        self.records.sandboxes.put(&id, &None::<Record>, false)?;
+        self.launch(&id, source, grants).inspect_err(|_| self.records.sandboxes.remove(&id))
+    }
+
+    pub(super) fn launch(&self, id: &str, Source { origin, machine }: &Source, grants: Grants) -> Result<Sandbox> {
+        let (mut options, mut settings) = (self.options.clone(), Settings::default());
+        (options.image, options.snapshot) = match origin.clone() {
+            Origin::Image(name) => (Some(name), None),
+            Origin::Snapshot(name) => (None, Some(name)),
+        };
+        (options.cpus, options.memory, options.disk) = (Some(machine.cpus), Some(machine.memory), Some(machine.disk));
+        (options.pids, options.cpu_time) = (self.ceiling.0.pids, self.ceiling.0.cpu_time);
+        (options.grants, options.no_pull) = (grants, true);
+        (settings.name, settings.ttl) = (Some(id.into()), Some(UNCLAIMED_TTL));
+        Ok(self.store.create(&options, &settings)?)
+    }
+
+    /// Removes a sandbox that no client got.
+    pub(super) fn discard(&self, sandbox: &Sandbox) {
+        match sandbox.remove() {
+            Ok(()) => self.records.sandboxes.remove(sandbox.name()),
+            Err(error) => {
+                log::warning("remove_failed", json!({ "sandbox": sandbox.name(), "message": error.to_string() }))
+            }
+        }
+    }
+
+    fn hand_over(&self, sandbox: Sandbox, lease: Lease, record: Record, timeout: u32) -> Result<View> {
+        let record = Record {
+            token: credentials::random::<32>(),
+            pause_snapshot: format!("paused-{}", credentials::random::<10>()),
+            started_at: log::now(),
+            end_at: from_now(timeout),
+            ..record
+        };
+        let id = sandbox.name().to_owned();
+        self.commit(&sandbox, &record).inspect_err(|_| self.discard(&sandbox))?;
+        log::info("created", json!({ "sandbox": id, "template": record.template }));
+        let entry = self.entry(sandbox, &record);
+        let slot = Slot::new(id.clone(), record, Some(entry), lease);
+        lock(&self.slots).insert(id, Arc::clone(&slot));
+        Ok(slot.view())
+    }
+
+    pub(super) fn entry(&self, sandbox: Sandbox, record: &Record) -> Arc<Entry> {
+        let (Defaults { env, user, workdir }, command_timeout) = (record.defaults.clone(), self.ceiling.0.timeout);
+        Arc::new(Entry { sandbox, env, user, workdir, command_timeout, envd: Default::default() })
+    }
+}

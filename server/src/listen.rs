@@ -1,0 +1,162 @@
+//! From the start to the stop: connections, and their limits.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Error, Result, Store};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use rustix::process::{Resource, Rlimit};
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+
+use crate::fleet::Fleet;
+use crate::http::blocking;
+use crate::router::{Client, Router};
+use crate::{Config, credentials, log};
+
+/// A connection that has shown neither the key nor a token by then is closed.
+const PROBATION: Duration = Duration::from_secs(10);
+/// How long one that has may be idle, or leave a reply unread. The SDKs keep idle connections for 5 minutes.
+const IDLE: Duration = Duration::from_secs(600);
+/// For a request's head, and for a piece of its body.
+const BUFFER: usize = 128 << 10;
+/// How long replies get to leave at a stop.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const TOO_MANY: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\nconnection: close\r\n\
+    content-length: 45\r\n\r\n{\"code\":429,\"message\":\"too many connections\"}";
+
+/// Serves `store` until SIGTERM or SIGINT, and calls `ready` with the URL once the pools are full.
+///
+/// It takes over both signals and raises the limit on open files. The process should exit when it returns.
+pub fn serve(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<()>) -> Result<()> {
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // A stream holds threads for as long as it lasts, and must not starve the control API of them.
+    let threads = config.max_connections.saturating_mul(4).saturating_add(16);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(threads).build();
+    let runtime = runtime.map_err(|error| Error::io("start the server", &error))?;
+    let result = runtime.block_on(run(store, config, ready));
+    // Dropping the open streams could end their commands.
+    std::mem::forget(runtime);
+    result
+}
+
+async fn run(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<()>) -> Result<()> {
+    let catch = |kind| signal(kind).map_err(|error| Error::io("handle signals", &error));
+    let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+    let tls = config.tls.as_ref().map(|(chain, key)| credentials::tls(chain, key)).transpose()?;
+    let fleet = Fleet::open(store, config)?;
+    let key = credentials::api_key(config.api_key.as_deref(), fleet.folder())?;
+    let (listener, address) = bind(config.listen).await?;
+    if tls.is_none() && !address.ip().is_loopback() {
+        log::warning("no_tls", json!({ "message": "keys, tokens and data will cross the network in clear text" }));
+    }
+    let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
+    let (router, (stop, stopping)) = (Arc::new(Router::new(Arc::clone(&fleet), key)), watch::channel(false));
+
+    let work = async {
+        let starting = Arc::clone(&fleet);
+        blocking(move || starting.start()).await?;
+        log::info("listening", json!({ "url": url }));
+        ready(&url)?;
+        accept(listener, tls, &router, stopping, config.max_connections).await
+    };
+    let result = tokio::select! {
+        result = work => result,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    stop.send_replace(true);
+    blocking(move || fleet.stop()).await;
+    let _ = timeout(LAST_WORDS, stop.closed()).await;
+    log::info("stopped", json!({}));
+    result
+}
+
+async fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let bound = TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    bound.map(|(address, listener)| (listener, address)).map_err(|error| {
+        let message = format!("cannot listen on {address}: {error}");
+        Error::new(cinderbox_sandbox::ErrorKind::Host, message, "choose another address or port with --listen")
+    })
+}
+
+async fn accept(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    router: &Arc<Router>,
+    stopping: watch::Receiver<bool>,
+    limit: usize,
+) -> Result<()> {
+    loop {
+        let (socket, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                log::warning("accept_failed", json!({ "message": error.to_string() }));
+                // Out of descriptors or memory, until other clients finish.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        if router.connections() >= limit {
+            router.count_refusal();
+            if tls.is_none() {
+                let _ = rustix::io::write(&socket, TOO_MANY);
+            }
+            continue;
+        }
+        tune(&socket);
+        let (client, tls, stopping) = (router.admit(peer), tls.clone(), stopping.clone());
+        let probation = Instant::now() + PROBATION;
+        tokio::spawn(async move {
+            let Some(tls) = tls else { return converse(socket, client, probation, stopping).await };
+            if let Ok(Ok(stream)) = timeout_at(probation, tls.accept(socket)).await {
+                converse(stream, client, probation, stopping).await;
+            }
+        });
+    }
+}
+
+/// The kernel ends a connection whose client has vanished, or takes nothing.
+fn tune(socket: &TcpStream) {
+    let _ = socket.set_nodelay(true);
+    let _ = sockopt::set_socket_keepalive(socket, true);
+    let _ = sockopt::set_tcp_keepidle(socket, IDLE / 10);
+    let _ = sockopt::set_tcp_user_timeout(socket, IDLE.as_millis().try_into().unwrap_or(u32::MAX));
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    client: Client,
+    probation: Instant,
+    mut stopping: watch::Receiver<bool>,
+) {
+    let service = service_fn(|request| async { Ok::<_, Infallible>(client.answer(request).await) });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let distrusted = async {
+        sleep_until(probation).await;
+        if client.is_trusted() {
+            std::future::pending::<()>().await;
+        }
+    };
+    let patience = tokio::select! {
+        _ = &mut connection => return,
+        () = distrusted => LAST_WORDS,
+        _ = stopping.changed() => IDLE,
+    };
+    connection.as_mut().graceful_shutdown();
+    let _ = timeout(patience, connection).await;
+}
