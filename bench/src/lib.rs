@@ -27,8 +27,8 @@ pub struct Arguments {
     /// Samples for each row; the slow rows take a fifth as many
     #[arg(short = 'n', long, default_value = "20", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// Measure these rows: restore, python, cold, snapshot, stdout, stdin, image, scratch, clones, exec, save, fork
-    /// (the default ones), chain, sweep, burst, evicted, or all
+    /// Measure these rows: restore, python, cold, snapshot, stdout, stdin, image, scratch, clones, exec, save, fork,
+    /// policy, download, pool (the default ones), chain, sweep, burst, evicted, workspace, or all
     #[arg(long, value_name = "ROW,...", value_delimiter = ',')]
     only: Vec<String>,
     /// Compare with this Firecracker binary

@@ -73,6 +73,7 @@ pub fn tls(chain_path: &Path, key_path: &Path) -> Result<TlsAcceptor> {
         .filter(|chain: &Vec<_>| !chain.is_empty())
         .ok_or_else(|| lacks(chain_path, "certificate"))?;
     let key = PrivateKeyDer::from_pem_slice(&text_file::read(key_path)?).map_err(|_| lacks(key_path, "private key"))?;
+    #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
     let mut config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))

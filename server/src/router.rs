@@ -75,6 +75,7 @@ impl Client {
             (_, Some(_)) if !request.headers().contains_key("x-api-key") => {
                 ("sandbox", self.sandbox(request, id.as_deref()).await)
             }
+            _ if is_for_public_name(&request) => ("sandbox", Err(Failure::unsupported("a sandbox's public host name"))),
             _ => ("control", self.control(request).await),
         };
         // Others' messages may repeat what the client sent.
@@ -154,6 +155,12 @@ impl Client {
         self.trusted.store(true, Ordering::Relaxed);
         Ok(())
     }
+}
+
+/// The SDKs spell such a name `PORT-ID.localhost`.
+fn is_for_public_name(request: &Request) -> bool {
+    let host = request.headers().get("host").and_then(|host| host.to_str().ok()?.split_once('-'));
+    host.is_some_and(|(port, rest)| port.parse::<u16>().is_ok() && rest.contains(".localhost"))
 }
 
 fn unauthorized(message: &str) -> Failure {

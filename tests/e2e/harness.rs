@@ -5,6 +5,9 @@
 //! that is used once is cheaper with `--cold`.
 
 // Paths are explicit, because the soak tests include this file from another folder.
+#[path = "../fixtures/api.rs"]
+#[allow(dead_code, reason = "the native tests use the rest")]
+pub mod api;
 #[path = "harness/call.rs"]
 mod call;
 #[path = "harness/guest.rs"]
@@ -15,6 +18,8 @@ mod home;
 pub mod network;
 #[path = "harness/processes.rs"]
 mod processes;
+#[path = "harness/served.rs"]
+mod served;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,6 +28,7 @@ use std::time::{Duration, Instant};
 pub use call::{Call, Job, Outcome};
 pub use guest::Guest;
 pub use home::Home;
+pub use served::Served;
 use tempfile::TempDir;
 
 /// Only a hang takes this long, even in an emulated host on a busy machine.

@@ -30,6 +30,7 @@ mod oci;
 mod process;
 mod programs;
 mod repeated;
+mod serve;
 mod signals;
 mod snapshots;
 mod streams;

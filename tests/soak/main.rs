@@ -5,6 +5,7 @@
 mod harness;
 #[path = "../e2e/repeated.rs"]
 mod repeated;
+mod serve;
 
 use std::io::{self, Read, Write};
 use std::thread;

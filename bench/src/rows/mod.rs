@@ -3,6 +3,7 @@
 mod clones;
 mod guest;
 mod network;
+mod pool;
 mod runs;
 mod saves;
 mod workspace;
@@ -13,7 +14,8 @@ use crate::Arguments;
 use crate::results::Row;
 use crate::session::Session;
 
-const DEFAULT: &str = "restore python cold snapshot stdout stdin image scratch clones exec save fork policy download";
+const DEFAULT: &str =
+    "restore python cold snapshot stdout stdin image scratch clones exec save fork policy download pool";
 const OPTIONAL: &str = "chain sweep burst evicted workspace";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
@@ -41,6 +43,7 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "stdout" | "stdin" | "image" | "scratch" => runs::transfer(session, group),
         "policy" => network::policy(session),
         "download" => network::download(session),
+        "pool" => pool::measure(session),
         "sweep" => runs::sweep(session),
         "burst" => runs::burst(session),
         "evicted" => runs::evicted(session, notes),
