@@ -13,12 +13,20 @@ pub struct Command {
     pid: Pid,
     /// `None` once it is empty and removed.
     cgroup: Option<CommandGroup>,
-    input: Input,
+    pub input: Input,
     pub outputs: Outputs,
     /// The id of the attached connection.
     connection: Option<u64>,
     oom_kills_at_start: u64,
     stage: Stage,
+    pub job: Option<Job>,
+}
+
+/// What a command has that is followed instead of attached to.
+pub struct Job {
+    pub label: String,
+    /// The ids of their connections.
+    pub followers: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +39,29 @@ enum Stage {
 
 impl Command {
     pub fn new(pid: Pid, cgroup: CommandGroup, input: Input, outputs: Outputs, oom_kills_at_start: u64) -> Self {
-        Self { pid, cgroup: Some(cgroup), input, outputs, connection: None, oom_kills_at_start, stage: Stage::Running }
+        Self {
+            pid,
+            cgroup: Some(cgroup),
+            input,
+            outputs,
+            connection: None,
+            oom_kills_at_start,
+            stage: Stage::Running,
+            job: None,
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_pid().cast_unsigned()
+    }
+
+    pub fn followers(&self) -> &[u64] {
+        self.job.as_ref().map_or(&[], |job| &job.followers)
+    }
+
+    /// Whether any connection is attached or follows.
+    pub fn has_audience(&self) -> bool {
+        self.connection.is_some() || !self.followers().is_empty()
     }
 
     pub fn connection(&self) -> Option<u64> {
@@ -52,19 +82,26 @@ impl Command {
 
     /// Whether it has exited and waits for a connection to tell.
     pub fn is_unclaimed(&self) -> bool {
-        matches!(self.stage, Stage::Exited(_)) && self.connection.is_none()
+        matches!(self.stage, Stage::Exited(_)) && !self.has_audience()
     }
 
-    /// Queues `Started` and the output that was kept.
+    /// Queues the first reply and the output that was kept.
     pub fn attach(&mut self, id: u64, connection_id: u64, connection: &mut Connection) {
-        self.connection = Some(connection_id);
-        let backlog = std::mem::take(&mut self.outputs.backlog);
-        let pid = self.pid.as_raw_pid().cast_unsigned();
-        connection.queue_reply(&Reply::Started { id, pid, dropped: backlog.dropped() });
+        let (pid, backlog) = (self.pid(), std::mem::take(&mut self.outputs.backlog));
+        if let Some(job) = &mut self.job {
+            job.followers.push(connection_id);
+            connection.queue_reply(&Reply::Job { pid, label: job.label.clone() });
+        } else {
+            self.connection = Some(connection_id);
+            connection.queue_reply(&Reply::Started { id, pid, dropped: backlog.dropped() });
+        }
         backlog.replay(|kind, bytes| connection.queue_frame(kind, |payload| payload.extend_from_slice(bytes)));
     }
 
-    pub fn detach(&mut self) {
+    pub fn detach(&mut self, connection_id: u64) {
+        if let Some(job) = &mut self.job {
+            return job.followers.retain(|&follower| follower != connection_id);
+        }
         self.connection = None;
         self.input.hang_up();
         self.outputs.detach();
@@ -121,7 +158,7 @@ impl Command {
     /// Frees what is no longer needed, and returns whether that was everything. It does nothing while a connection
     /// is attached, so the host never waits for it.
     pub fn clean_up(&mut self, id: u64, workload: &Workload, poller: &Poller) -> bool {
-        if self.is_running() || self.connection.is_some() {
+        if self.is_running() || self.has_audience() {
             return false;
         }
         self.cgroup.take_if(|cgroup| cgroup.remove_or_watch(workload, poller, Source::Cgroup(id)));

@@ -10,6 +10,7 @@ mod command;
 mod connection;
 mod error;
 mod events;
+mod files;
 mod identity;
 mod launch;
 mod memory;

@@ -6,32 +6,37 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, BufReader, Read, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 
 use cinderbox_protocol::tree::{self, Destination, Source, Trust};
-use cinderbox_protocol::{Bytes, Failure, Reply, frame};
+use cinderbox_protocol::{Bytes, Failure, FileAction, Reply, frame};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::SendFlags;
 
 use crate::connection::Parts;
 use crate::error::{Context, Error, Result};
+use crate::files::{self, Host};
 use crate::launch::{Account, scheduling};
 
 /// Bounds the agent's memory. Each transfer takes about 200 KiB.
 const MAX_TRANSFERS: usize = 32;
+/// Single operations are counted apart, since most are brief and the watches among them are idle.
+const MAX_OPERATIONS: usize = 128;
 const STACK_SIZE: usize = 128 << 10;
 
-static RUNNING: AtomicUsize = AtomicUsize::new(0);
+static TRANSFERS: AtomicUsize = AtomicUsize::new(0);
+static OPERATIONS: AtomicUsize = AtomicUsize::new(0);
 
 pub enum Job {
     Receive { destination: Bytes, name: Option<Bytes>, owner: Option<String> },
     Replace { destination: Bytes, owner: Option<String> },
     Send { source: Bytes },
+    Operate { user: Option<String>, path: Bytes, action: FileAction },
 }
 
 /// A thread that waits for its connection. Until it has that, the event loop can still report a failure.
@@ -41,7 +46,10 @@ impl Transfer {
     #[cold]
     #[inline(never)]
     pub fn prepare(job: Job) -> Result<Self> {
-        let slot = Slot::take()?;
+        let slot = match job {
+            Job::Operate { .. } => Slot::take(&OPERATIONS, MAX_OPERATIONS, "operations on files"),
+            _ => Slot::take(&TRANSFERS, MAX_TRANSFERS, "copies"),
+        }?;
         let (sender, receiver) = mpsc::sync_channel::<Parts>(1);
         let thread = std::thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
             let _slot = slot;
@@ -101,6 +109,10 @@ impl Job {
                 let _ = source.send_heeding(output, &mut || unwanted(socket, input));
                 Ok(())
             }
+            Self::Operate { user, path, action } => {
+                let host = Host { socket: socket.as_fd(), input, output: BufWriter::new(output) };
+                files::serve(user.as_deref().unwrap_or_default(), path, action, host)
+            }
         }
     }
 }
@@ -136,14 +148,14 @@ fn explain(error: tree::Error) -> Error {
     Error::new(if is_missing { Failure::NotFound } else { Failure::Other }, error.to_string())
 }
 
-/// One of the [`MAX_TRANSFERS`].
-struct Slot;
+/// One of a limited number of threads.
+struct Slot(&'static AtomicUsize);
 
 impl Slot {
-    fn take() -> Result<Self> {
-        let (running, slot) = (RUNNING.fetch_add(1, Ordering::Relaxed), Self);
-        if running >= MAX_TRANSFERS {
-            return Err(Error::other(format!("{MAX_TRANSFERS} copies are running already")));
+    fn take(count: &'static AtomicUsize, limit: usize, what: &str) -> Result<Self> {
+        let (running, slot) = (count.fetch_add(1, Ordering::Relaxed), Self(count));
+        if running >= limit {
+            return Err(Error::other(format!("{limit} {what} are running already")));
         }
         Ok(slot)
     }
@@ -151,7 +163,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        RUNNING.fetch_sub(1, Ordering::Relaxed);
+        self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -104,6 +104,10 @@ impl Error {
         printable(self.message.lines().next().unwrap_or_default().as_bytes())
     }
 
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
     pub(crate) fn with_remedy(self, remedy: impl Display) -> Self {
         Self { remedy: remedy.to_string(), ..self }
     }

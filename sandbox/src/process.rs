@@ -245,7 +245,7 @@ fn refusal(kind: Failure, message: &str) -> Result<Report> {
     let (ending, status, remedy) = match kind {
         Failure::NotFound => (Ending::NotFound, 127, "check its name, and that the image has it"),
         Failure::NotExecutable => (Ending::NotExecutable, 126, "check its mode, and that it is a program for x86-64"),
-        Failure::Other | Failure::Unsupported => return Err(error("check -u, -w and the sandbox's limits")),
+        _ => return Err(error("check -u, -w and the sandbox's limits")),
     };
     Ok(Report::new(ending, status, Some(error(remedy).to_string())))
 }

@@ -35,6 +35,18 @@ impl StandIn {
         crate::workspace::rehearse(&self, store, root, limit, patch)
     }
 
+    pub fn files(self) -> crate::Files {
+        crate::Files { link: Arc::new(self), user: None }
+    }
+
+    pub fn job(self) -> crate::Job {
+        crate::Job { link: Arc::new(self), pid: 2 }
+    }
+
+    pub fn jobs(self) -> Result<Vec<crate::JobInfo>> {
+        crate::job::list(Arc::new(self))
+    }
+
     /// Logs what the socket holds already.
     pub fn watch(self, log: &Path) -> Result<()> {
         Feed::subscribe(&self, self.connect()?, Arc::new(Log::open(log, None, None)?)).map(|feed| feed.finish())

@@ -18,6 +18,7 @@ mod interruptions;
 #[path = "../fixtures/items.rs"]
 mod items;
 mod jail;
+mod jobs_and_files;
 mod lasting;
 mod library;
 mod lifetime;

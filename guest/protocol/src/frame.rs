@@ -23,7 +23,7 @@ pub enum Kind {
     Stdout = 2,
     /// Raw bytes from a process's standard error.
     Stderr = 3,
-    /// Raw bytes of a file in a [tree](crate::tree).
+    /// Raw bytes of a file in a [tree](crate::tree), or of one that is read or written.
     Contents = 4,
 }
 

@@ -8,12 +8,16 @@
 //! Snapshots contain an agent, so every released version stays in use. Messages are CBOR with numbered fields
 //! and variants: add optional fields and new variants, and never renumber or reuse one.
 
+mod files;
 pub mod frame;
+mod job;
 mod message;
 mod network;
 mod observation;
 pub mod tree;
 
+pub use files::*;
+pub use job::*;
 pub use message::*;
 pub use network::*;
 pub use observation::*;

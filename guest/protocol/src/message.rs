@@ -122,6 +122,39 @@ pub enum Request {
         #[n(1)]
         owner: Option<String>,
     },
+    /// One operation on a file, with root's rights. It is the connection's last request.
+    #[n(64)]
+    Files {
+        /// The `USER[:GROUP]` at whose home a relative path starts, and who gets what is created; root if absent.
+        #[n(0)]
+        user: Option<String>,
+        #[n(1)]
+        path: Bytes,
+        #[n(2)]
+        action: crate::FileAction,
+    },
+    /// Starts a job, and [follows](crate::JobAction::Follow) it. A missing or relative working folder starts at the
+    /// user's home.
+    #[n(65)]
+    Spawn {
+        #[n(0)]
+        start: Start,
+        #[n(1)]
+        label: String,
+        /// The job and its descendants are killed if it runs longer.
+        #[n(2)]
+        time_limit_ms: Option<u64>,
+    },
+    /// Answered with a [`Reply::Job`] for each job that runs, newest first, and then [`Reply::Done`].
+    #[n(66)]
+    Jobs,
+    #[n(67)]
+    Job {
+        #[n(0)]
+        pid: u32,
+        #[n(1)]
+        action: crate::JobAction,
+    },
 }
 
 /// What makes a guest this one and not one of its clones. The agent applies all of it, and only then thaws.
@@ -226,6 +259,25 @@ pub enum Reply {
     /// Just before `Exited`: a host that is about to end the guest should first send [`Request::Drain`].
     #[n(34)]
     Unsent,
+    #[n(64)]
+    File(#[n(0)] crate::FileFacts),
+    #[n(65)]
+    Changed {
+        /// Relative to the watched folder.
+        #[n(0)]
+        name: Bytes,
+        #[n(1)]
+        kind: crate::FileEventKind,
+        #[n(2)]
+        facts: Option<crate::FileFacts>,
+    },
+    #[n(66)]
+    Job {
+        #[n(0)]
+        pid: u32,
+        #[n(1)]
+        label: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -242,6 +294,12 @@ pub enum Failure {
     /// The program exists but cannot be run.
     #[n(3)]
     NotExecutable,
+    /// The folder is there already.
+    #[n(64)]
+    Exists,
+    /// The file system has no room.
+    #[n(65)]
+    Full,
 }
 
 /// How a process ended.

@@ -57,6 +57,31 @@ impl Account {
     }
 }
 
+/// The names of users and groups. One that has none goes by its number.
+pub struct Names {
+    passwd: Vec<u8>,
+    groups: Vec<u8>,
+}
+
+impl Names {
+    pub fn read() -> Self {
+        Self { passwd: read("/etc/passwd"), groups: read("/etc/group") }
+    }
+
+    pub fn user(&self, id: u32) -> String {
+        name_in(&self.passwd, id)
+    }
+
+    pub fn group(&self, id: u32) -> String {
+        name_in(&self.groups, id)
+    }
+}
+
+fn name_in(file: &[u8], wanted: u32) -> String {
+    let entry = records(file).find(|[_, _, id]| number(id) == Some(wanted));
+    entry.map_or_else(|| wanted.to_string(), |[name, ..]| String::from_utf8_lossy(name).into())
+}
+
 /// A file that is missing has no entries. One that is a FIFO or endless must not hang the agent.
 fn read(path: &str) -> Vec<u8> {
     let mut contents = Vec::with_capacity(4096);

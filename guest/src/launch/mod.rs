@@ -16,7 +16,7 @@ use crate::cgroup::{CommandGroup, Workload};
 use crate::command::Command;
 use crate::error::{Context, Result};
 use crate::events::Poller;
-pub use accounts::Account;
+pub use accounts::{Account, Names};
 use program::Program;
 use stdio::Stdio;
 

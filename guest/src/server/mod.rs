@@ -2,13 +2,14 @@
 //! amount of work and schedules itself again if there is more, so no connection or command can hold up another.
 
 mod children;
+mod jobs;
 mod network;
 mod requests;
 
 use std::convert::Infallible;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cinderbox_protocol::Reply;
 use cinderbox_protocol::frame::Kind;
@@ -48,6 +49,8 @@ pub struct Server {
     commands: Table<Command>,
     /// The requests that cannot be answered yet, oldest first, each with its client's id.
     waits: Vec<(u64, Wait)>,
+    /// When to kill which job.
+    time_limits: Vec<(u64, Instant)>,
     tasks: Vec<Task>,
 }
 
@@ -66,6 +69,8 @@ enum Role {
     Waiting,
     /// Carries the streams of this command.
     Attached(u64),
+    /// Gets a copy of this job's output.
+    Following(u64),
     /// This command's exit is queued. Input is discarded until the host closes, because to close a socket
     /// with unread input may reset it and lose output.
     Finished(u64),
@@ -98,6 +103,7 @@ impl Server {
             last_client_id: 0,
             commands: Table::new(),
             waits: Vec::new(),
+            time_limits: Vec::new(),
             tasks: Vec::new(),
         })
     }
@@ -121,6 +127,9 @@ impl Server {
             }
             if !self.waits.is_empty() {
                 self.settle_waits();
+            }
+            if !self.time_limits.is_empty() {
+                self.enforce_time_limits();
             }
         }
     }
@@ -199,7 +208,7 @@ impl Server {
             Role::Requests => self.serve_requests(id),
             Role::Waiting => false,
             Role::Attached(command) => self.serve_streams(id, command),
-            Role::Finished(_) => self.clients.get_mut(id).is_some_and(|client| {
+            Role::Following(_) | Role::Finished(_) => self.clients.get_mut(id).is_some_and(|client| {
                 client.connection.discard_input();
                 client.connection.is_readable()
             }),
@@ -215,6 +224,11 @@ impl Server {
             self.schedule(Task::Serve { client: id });
         } else if connection.is_broken() || (has_said_all && connection.has_ended()) {
             self.close(id);
+        } else if let Role::Following(command) | Role::Finished(command) = *role
+            && self.commands.get_mut(command).is_some_and(|command| command.job.is_some())
+        {
+            // The job may have waited for room here.
+            self.schedule(Task::Tend { command });
         }
     }
 
@@ -259,10 +273,12 @@ impl Server {
     fn close(&mut self, id: u64) {
         let Some(Client { connection, role, .. }) = self.clients.remove(id) else { return };
         self.waits.retain(|(client, _)| *client != id);
-        let (Role::Attached(command_id) | Role::Finished(command_id)) = role else { return };
+        let (Role::Attached(command_id) | Role::Following(command_id) | Role::Finished(command_id)) = role else {
+            return;
+        };
         let Some(command) = self.commands.get_mut(command_id) else { return };
-        command.detach();
-        if role == Role::Finished(command_id) && connection.is_flushed() {
+        command.detach(id);
+        if role == Role::Finished(command_id) && connection.is_flushed() && !command.has_audience() {
             command.forget();
         } else if command.is_unclaimed() {
             self.limit_unclaimed();
@@ -274,6 +290,9 @@ impl Server {
     /// Does the work for a command that involves no connection.
     fn tend(&mut self, id: u64) {
         let Some(command) = self.commands.get_mut(id) else { return };
+        if !command.followers().is_empty() {
+            return self.broadcast(id);
+        }
         let is_attached = command.connection().is_some();
         command.outputs.absorb(is_attached);
         if command.clean_up(id, &self.workload, &self.poller) {

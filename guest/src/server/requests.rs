@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::{Failure, Reply, Request, Start, VERSION, Wake};
+use cinderbox_protocol::{Bytes, Failure, Reply, Request, Start, VERSION, Wake};
 
+use super::jobs::Spawn;
 use super::network::Purpose;
 use super::{Role, Server, Task};
 use crate::cgroup::Watch;
@@ -16,6 +17,9 @@ use crate::watch::{self, Limits};
 /// What becomes of a request's connection.
 pub enum Outcome {
     Reply(Reply),
+    Replies(Vec<Reply>),
+    /// It gets this job's output from now on.
+    Follow(u64),
     Wait(Wait),
     /// It carries the streams of this command from now on.
     Attach(u64),
@@ -26,7 +30,7 @@ pub enum Outcome {
     Network(Purpose),
 }
 
-const DONE: Outcome = Outcome::Reply(Reply::Done);
+pub const DONE: Outcome = Outcome::Reply(Reply::Done);
 
 /// What a request waits for.
 pub enum Wait {
@@ -38,6 +42,12 @@ pub enum Wait {
     /// A child in a frozen cgroup would never reach `execve`, and the agent would hang with it.
     Thaw(Box<Start>),
     Drained,
+    ThawForJob(Box<Spawn>),
+    /// A job's input must take the `rest`, or else its end.
+    Input {
+        id: u64,
+        rest: Option<Bytes>,
+    },
 }
 
 impl Server {
@@ -59,6 +69,14 @@ impl Server {
                 Transfer::prepare(Job::Replace { destination, owner }).map(Outcome::Transfer)
             }
             Request::CopyOut { source } => Transfer::prepare(Job::Send { source }).map(Outcome::Transfer),
+            Request::Files { user, path, action } => {
+                Transfer::prepare(Job::Operate { user, path, action }).map(Outcome::Transfer)
+            }
+            Request::Spawn { start, label, time_limit_ms } => {
+                Ok(Outcome::Wait(Wait::ThawForJob(Box::new(Spawn { start, label, time_limit_ms }))))
+            }
+            Request::Jobs => Ok(self.list_jobs()),
+            Request::Job { pid, action } => self.act_on_job(pid, action),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),
             Request::Network => Ok(Outcome::Network(Purpose::Verdicts)),
@@ -76,6 +94,15 @@ impl Server {
             Outcome::Reply(reply) => {
                 client.connection.queue_reply(&reply);
                 Role::Requests
+            }
+            Outcome::Replies(replies) => {
+                replies.iter().for_each(|reply| client.connection.queue_reply(reply));
+                Role::Requests
+            }
+            Outcome::Follow(id) => {
+                let Some(command) = self.commands.get_mut(id) else { return };
+                command.attach(id, client_id, &mut client.connection);
+                Role::Following(id)
             }
             Outcome::Wait(wait) => {
                 self.waits.push((client_id, wait));
@@ -107,9 +134,9 @@ impl Server {
 
     /// Answers the waiting requests whose time has come.
     pub(super) fn settle_waits(&mut self) {
-        for (client, wait) in std::mem::take(&mut self.waits) {
+        for (client, mut wait) in std::mem::take(&mut self.waits) {
             let is_frozen = self.workload.is_frozen();
-            let outcome = match &wait {
+            let outcome = match &mut wait {
                 Wait::AllKilled(watch) if watch.is_empty() => Ok(DONE),
                 Wait::Drained if !self.network.as_mut().is_ok_and(Network::has_unsent) => Ok(DONE),
                 Wait::AllFrozen { watch, deadline }
@@ -118,11 +145,19 @@ impl Server {
                     Ok(DONE)
                 }
                 // A start that was queued when a snapshot was taken belongs to the original, not to its clones.
-                Wait::Thaw(_) if !is_frozen && !self.is_listening(client) => {
+                Wait::Thaw(_) | Wait::ThawForJob(_) if !is_frozen && !self.is_listening(client) => {
                     self.close(client);
                     continue;
                 }
                 Wait::Thaw(start) if !is_frozen => self.start(start),
+                Wait::ThawForJob(spawn) if !is_frozen => self.spawn(spawn),
+                Wait::Input { id, rest } => match self.feed(*id, rest.as_mut()) {
+                    Some(outcome) => outcome,
+                    None => {
+                        self.waits.push((client, wait));
+                        continue;
+                    }
+                },
                 _ => {
                     self.waits.push((client, wait));
                     continue;
@@ -138,6 +173,7 @@ impl Server {
             Wait::AllFrozen { deadline, .. } => Some(deadline),
             _ => None,
         });
+        let deadlines = deadlines.chain(self.time_limits.iter().map(|(_, deadline)| deadline));
         deadlines.min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
@@ -167,7 +203,7 @@ impl Server {
             self.close(previous);
         }
         match self.commands.get_mut(id) {
-            Some(command) if !command.is_forgotten() => Ok(Outcome::Attach(id)),
+            Some(command) if !command.is_forgotten() && command.job.is_none() => Ok(Outcome::Attach(id)),
             _ => Err(no_such_process(id)),
         }
     }

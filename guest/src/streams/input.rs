@@ -43,6 +43,18 @@ impl Input {
         }
     }
 
+    pub fn is_open(&self) -> bool {
+        !matches!(self, Self::Closed)
+    }
+
+    /// Ends the input. Returns false if a terminal is too full for that yet.
+    pub fn close(&mut self) -> bool {
+        if !matches!(self, Self::Terminal { ends_left: 1.., .. }) {
+            self.end();
+        }
+        self.type_ends()
+    }
+
     /// Passes on what the host has sent. Returns whether to call again without waiting for an event.
     pub fn receive(&mut self, connection: &mut Connection) -> bool {
         (0..STEPS_PER_TURN).all(|_| self.type_ends() && self.step(connection))
@@ -81,7 +93,7 @@ impl Input {
     }
 
     /// How many of `bytes` are dealt with, or `None` if the process must read first.
-    fn write(&mut self, bytes: &[u8]) -> Option<usize> {
+    pub fn write(&mut self, bytes: &[u8]) -> Option<usize> {
         let (Self::Pipe { fd, .. } | Self::Terminal { master: fd, .. }) = self else { return Some(bytes.len()) };
         match rustix::io::write(fd, bytes) {
             Ok(0) | Err(Errno::AGAIN) => None,

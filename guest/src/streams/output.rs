@@ -86,6 +86,17 @@ impl Outputs {
         }
     }
 
+    /// Like `absorb` with no connection attached, but `receive` takes the place of the backlog.
+    pub fn drain(&mut self, mut receive: impl FnMut(Kind, Vec<u8>)) {
+        for output in self.iter_mut().filter(|output| output.readable) {
+            let (is_wanted, mut bytes) = (!output.is_complete(), Vec::new());
+            output.read(&mut bytes, ABSORB_LIMIT);
+            if is_wanted {
+                receive(output.kind, bytes);
+            }
+        }
+    }
+
     /// Closes the streams that are empty and have no writer left. Returns whether all are closed.
     pub fn close_spent(&mut self) -> bool {
         for stream in &mut self.streams {

@@ -37,6 +37,16 @@ pub fn exec(remote: &Remote, invocation: Invocation, start: impl FnOnce() -> Res
     }
 }
 
+/// A job in the log. If this is dropped first, the log says that its ending is unknown.
+pub struct Entry(UnixStream);
+
+impl Entry {
+    /// Does not wait for the supervisor.
+    pub fn end(&self, report: &Report) {
+        let _ = control::send(&self.0, &Outcome::from(report), &[]);
+    }
+}
+
 /// The supervisor's side of [`exec`]. It returns when the command has ended, or its `client` has.
 pub fn follow(audit: &Audit, invocation: Invocation, client: &UnixStream, is_alive: impl Fn() -> bool) -> Result<()> {
     let command = audit.command(invocation)?;
@@ -49,6 +59,15 @@ pub fn follow(audit: &Audit, invocation: Invocation, client: &UnixStream, is_ali
 }
 
 impl Sandbox {
+    /// Logs a job that is about to start.
+    pub(crate) fn log_command(&self, invocation: impl FnOnce() -> Invocation) -> Result<Option<Entry>> {
+        if self.record.terms.audit.is_none() {
+            return Ok(None);
+        }
+        let socket = self.remote.send(&Request::Command(invocation()), &[])?;
+        self.remote.receive(&socket, Some(PATIENCE)).map(|_| Some(Entry(socket)))
+    }
+
     /// Logs the `notes` on what was done, or else its failure.
     pub(super) fn log<T>(&self, result: Result<T>, notes: impl FnOnce(&T) -> Vec<Note>) -> Result<T> {
         if self.record.terms.audit.is_some() {

@@ -11,6 +11,7 @@ mod sandbox;
 pub(crate) mod supervisor;
 mod wire;
 
+pub(crate) use audited::Entry;
 pub use create::Settings;
 pub use info::{GrantsInfo, Logs, SandboxInfo, SandboxState};
 pub use sandbox::Sandbox;

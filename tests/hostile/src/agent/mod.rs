@@ -1,6 +1,7 @@
 //! What the agent sends, as the host reads it for a command, a copy and the audit log. Output arrives unchanged,
 //! and all other text of the guest's is short and safe to print.
 
+mod calls;
 mod copy;
 mod questions;
 
@@ -23,10 +24,11 @@ const MAX_HEAP: usize = 1 << 20;
 
 pub fn agent(bytes: &[u8]) {
     let input = &mut Input(bytes);
-    match input.below(4) {
+    match input.below(5) {
         0 => command(input),
         1 => copy::copy_out(input),
         2 => copy::apply(input),
+        3 => calls::call(input),
         _ => audit(input),
     }
 }
@@ -117,7 +119,8 @@ fn steers_a_terminal(character: char) -> bool {
 }
 
 fn add_mostly(usual: &Reply, input: &mut Input<'_>, stream: &mut Vec<u8>) {
-    let kind = input.pick(&[Failure::Other, Failure::Unsupported, Failure::NotFound, Failure::NotExecutable]);
+    let kind =
+        input.pick(&[Failure::Other, Failure::Unsupported, Failure::NotFound, Failure::NotExecutable, Failure::Full]);
     match input.below(24) {
         0 | 1 => frame::encode(&Reply::Failed { kind, message: text(input) }, stream),
         2 => frame::encode(&Reply::Observed(observation(input)), stream),

@@ -1,0 +1,141 @@
+//! The library's jobs, and its single operations on files.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use cinderbox_sandbox::{
+    Command, ErrorKind, FileEventKind, FileKind, Follower, JobEvent, Options, Sandbox, Settings, Store, TerminalSize,
+};
+
+use crate::harness::{assert_same_bytes, noise, wait_until};
+
+/// Removed when dropped.
+struct Temporary(Sandbox);
+
+impl Temporary {
+    fn new() -> Self {
+        Self(Store::open().unwrap().create(&Options::default(), &Settings::default()).unwrap())
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let _ = self.0.remove();
+    }
+}
+
+fn script(text: &str) -> Command {
+    let mut command = Command::new(["sh", "-c", text]);
+    command.stdin = true;
+    command
+}
+
+/// Standard output and the status.
+fn finish(mut follower: Follower) -> (Vec<u8>, u8) {
+    let mut output = Vec::new();
+    loop {
+        match follower.wait().unwrap() {
+            JobEvent::Stdout(bytes) => output.extend(bytes),
+            JobEvent::Ended(report) => return (output, report.status),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+fn sh(sandbox: &Sandbox, text: &str) -> String {
+    let (output, status) = finish(sandbox.spawn(&script(text), "").unwrap());
+    assert_eq!(status, 0, "{text}");
+    String::from_utf8(output).unwrap()
+}
+
+#[test]
+fn jobs_are_followed_by_several_and_live_on_in_a_fork() {
+    let Temporary(sandbox) = &Temporary::new();
+    let first = sandbox.spawn(&script("cat; exit 3"), "copier").unwrap();
+    let (pid, job) = (first.pid(), sandbox.job(first.pid()));
+    let Temporary(fork) = &Temporary(sandbox.fork(1).unwrap().remove(0));
+
+    // More than the buffers hold, so the job stalls until its third follower gives up.
+    let (data, second, idle) = (noise(3 << 20), job.follow().unwrap(), job.follow().unwrap());
+    std::thread::scope(|scope| {
+        let readers = [first, second].map(|follower| scope.spawn(|| finish(follower)));
+        job.write(&data[..200_000]).unwrap();
+        drop(idle);
+        job.write(&data[200_000..]).and_then(|()| job.close_input()).unwrap();
+        for (output, status) in readers.map(|reader| reader.join().unwrap()) {
+            assert_same_bytes(&output, &data);
+            assert_eq!(status, 3);
+        }
+    });
+    assert_eq!(job.signal(libc::SIGKILL).unwrap_err().kind(), ErrorKind::NotFound);
+
+    let listed: Vec<_> = fork.jobs().unwrap().into_iter().map(|job| (job.pid, job.label)).collect();
+    assert_eq!(listed, [(pid, "copier".into())]);
+    fork.job(pid).write(b"kept").and_then(|()| fork.job(pid).close_input()).unwrap();
+    wait_until("the job ends", || fork.jobs().unwrap().is_empty());
+    assert_eq!(finish(fork.job(pid).follow().unwrap()), (b"kept".into(), 3));
+
+    let mut limited = script("setsid sleep 600 & echo $! >/child; sleep 600");
+    limited.timeout = Some(Duration::from_secs(3));
+    drop(sandbox.spawn(&limited, "").unwrap());
+    wait_until("the time limit kills it", || sandbox.jobs().unwrap().is_empty());
+    sh(sandbox, "child=$(cat /child); while test -d /proc/$child; do sleep 0.1; done");
+
+    let mut shown = script("read -r line; stty size");
+    shown.terminal = Some(TerminalSize { rows: 1, columns: 1 });
+    let follower = sandbox.spawn(&shown, "").unwrap();
+    let job = sandbox.job(follower.pid());
+    job.resize(TerminalSize { rows: 30, columns: 100 }).and_then(|()| job.write(b"x\n")).unwrap();
+    assert_eq!(finish(follower), (b"x\r\n30 100\r\n".into(), 0));
+}
+
+#[test]
+fn files_are_written_listed_watched_and_removed() {
+    let Temporary(sandbox) = &Temporary::new();
+    sh(sandbox, "echo ann:x:77:88::/ann:/bin/sh >>/etc/passwd; mkdir /ann /small; mount -t tmpfs -o size=4k x /small");
+    let (files, data) = (sandbox.files(Some("ann")), noise(300_000));
+    let write = |path: &str| {
+        let mut writer = files.create(path)?;
+        writer.write_all(&data).map_err(|error| error.downcast::<cinderbox_sandbox::Error>().unwrap())?;
+        writer.finish()
+    };
+    let info = write("~/a/b/file").unwrap();
+    assert_eq!((&*info.path, info.size, info.mode), (Path::new("/ann/a/b/file"), 300_000, 0o644));
+    let mut read = Vec::new();
+    files.open("a/b/file").unwrap().read_to_end(&mut read).unwrap();
+    assert_same_bytes(&read, &data);
+
+    sh(sandbox, "cd /ann; ln -s a link; mkfifo pipe");
+    let listed = files.list("", 2).unwrap();
+    let listed: Vec<_> = listed.iter().map(|it| (it.path.to_str().unwrap(), it.kind, &*it.owner)).collect();
+    let folders = ["/ann/a", "/ann/a/b", "/ann/link"].map(|path| (path, FileKind::Folder, "ann"));
+    assert_eq!(listed, [&folders[..], &[("/ann/pipe", FileKind::Other, "root")]].concat());
+
+    let failures = [
+        (files.open("pipe").err(), ErrorKind::Invalid),
+        (files.info("a/b/file/x").err(), ErrorKind::NotFound),
+        (files.create_dir("a").err(), ErrorKind::Exists),
+        (files.create_dir("a/b/file").err(), ErrorKind::Invalid),
+        (files.remove("/").err(), ErrorKind::Invalid),
+        (write("/small/file").err(), ErrorKind::Limit),
+    ];
+    failures.into_iter().for_each(|(error, kind)| assert_eq!(error.as_ref().unwrap().kind(), kind, "{error:?}"));
+
+    let mut watcher = files.watch("~", true).unwrap();
+    let mut saw = |name: &str, kind| {
+        let events = watcher.events().unwrap();
+        assert!(events.iter().any(|event| event.name == Path::new(name) && event.kind == kind), "{events:?}");
+    };
+    files.rename("a", "new/z").unwrap();
+    saw("new/z/b/file", FileEventKind::Created);
+    write("new/z/b/file").unwrap();
+    saw("new/z/b/file", FileEventKind::Written);
+    sh(sandbox, "ln -s /small /ann/new/out");
+    files.remove("new").unwrap();
+    saw("new/z", FileEventKind::Removed);
+    assert_eq!(files.list("/small", 1).unwrap().len(), 1, "a removal went through a symlink");
+
+    sandbox.remove().unwrap();
+    assert_eq!(files.info("/").unwrap_err().kind(), ErrorKind::Host);
+}
