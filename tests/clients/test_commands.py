@@ -115,3 +115,22 @@ def test_a_terminal_is_typed_into_resized_and_reattached(box, folder):
     with pytest.raises(CommandExitException):
         doomed.wait()
     assert not box.pty.kill(doomed.pid)
+
+
+def test_only_the_timeout_of_run_kills_and_two_clients_follow(box):
+    doomed = box.commands.run("sleep 602", background=True, timeout=3)
+    doomed.disconnect()
+    until(lambda: doomed.pid not in pids(box))
+
+    first = box.commands.run("cat", background=True, stdin=True, timeout=0)
+    with pytest.raises(e2b.TimeoutException):
+        box.commands.connect(first.pid, timeout=2).wait()
+    second = box.commands.connect(first.pid)
+    first.send_stdin("both")
+    first.close_stdin()
+    assert first.wait().stdout == second.wait().stdout == "both"
+
+
+def test_a_folder_starts_at_the_users_home(box):
+    assert box.commands.run("echo $PWD $USER", user="root").stdout == "/root root\n"
+    assert box.commands.run("pwd", cwd="~/..").stdout == "/home\n"

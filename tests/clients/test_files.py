@@ -107,3 +107,29 @@ def test_a_folder_is_watched(box, folder):
     kinds = [Change.CREATE, Change.WRITE, Change.CHMOD, Change.RENAME]
     assert {("sub/a", kind) for kind in kinds} <= set(seen())
     watch.stop()
+
+
+def test_odd_names_and_odd_uploads(box, folder):
+    paths = [f'{folder}/a"b; c', f"{folder}/back\\slash %41", f"{folder}/ünï"]
+    box.files.write_files([{"path": path, "data": path} for path in paths])
+    assert [box.files.read(path) for path in paths] == paths
+    for data in b"", bytes(2_000_000):
+        for options in {"gzip": True}, {"use_octet_stream": True}:
+            box.files.write(f"{folder}/f", data, **options)
+            assert box.files.get_info(f"{folder}/f").size == len(data)
+    with pytest.raises(e2b.InvalidArgumentException, match="directory"):
+        box.files.write(folder, DATA * 4)
+    with pytest.raises(e2b.SandboxException, match="not supported"):
+        box.files.write(f"{folder}/f", "", metadata={"a": "b"})
+    box.files.remove(f"{folder}/missing")
+
+
+def test_a_watch_can_describe_its_entries(box, folder):
+    events = []
+    on_event = {"on_event": events.append} if is_async(box) else {}
+    watch = box.files.watch_dir(folder, include_entry=True, **on_event)
+    box.files.make_dir(f"{folder}/new")
+    events.extend([] if is_async(box) else watch.get_new_events())
+    until(lambda: events)
+    watch.stop()
+    assert (events[0].entry.path, events[0].entry.type) == (f"{folder}/new", FileType.DIR)

@@ -93,7 +93,8 @@ fn jobs_are_followed_by_several_and_live_on_in_a_fork() {
 #[test]
 fn files_are_written_listed_watched_and_removed() {
     let Temporary(sandbox) = &Temporary::new();
-    sh(sandbox, "echo ann:x:77:88::/ann:/bin/sh >>/etc/passwd; mkdir /ann /small; mount -t tmpfs -o size=4k x /small");
+    sh(sandbox, "echo ann:x:77:88::/ann:/bin/sh >>/etc/passwd; mkdir /ann /small");
+    sh(sandbox, r#"python3 -c 'import ctypes; ctypes.CDLL(None).mount(b"x", b"/small", b"tmpfs", 0, b"size=4k")'"#);
     let (files, data) = (sandbox.files(Some("ann")), noise(300_000));
     let write = |path: &str| {
         let mut writer = files.create(path)?;

@@ -1,5 +1,6 @@
 //! `serve`, through a plain HTTP client. What needs no guest is in `cli/tests/serve.rs`.
 
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::thread;
 
@@ -146,4 +147,46 @@ fn the_operators_secret_goes_only_with_its_host() {
     assert_eq!([state(&server, &open), state(&server, &closed)], ["paused", "running"]);
     server.on(&open, "POST {}/connect", json!({})).expect(201);
     assert_eq!(server.sh(&open, "echo $TOKEN"), "\n");
+}
+
+#[test]
+fn clients_that_stall_and_vanish_leave_nothing_in_the_server() {
+    let served = Served::new();
+    let server = served.serve(&[]);
+    let sandbox = server.create(json!({}));
+    server.sh(&sandbox, "truncate -s 1G big");
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", server.child.id())).unwrap().count();
+    wait_until("the first clients are gone", || server.metric("connections") == 1);
+    let before = descriptors();
+
+    let begin = |route: &str, content_type: &str, body: &[u8], len: usize| {
+        let (mut socket, Access(id, token)) = (server.connect(), &sandbox);
+        let access = format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}");
+        write!(socket, "{route} HTTP/1.1\r\n{access}\r\nContent-Type: {content_type}\r\n").unwrap();
+        write!(socket, "Content-Length: {len}\r\n\r\n").and_then(|()| socket.write_all(body)).unwrap();
+        socket
+    };
+    let stream = |method: &str, message: Value| {
+        let message = message.to_string();
+        let body = [&[0, 0, 0, 0, message.len().try_into().unwrap()], message.as_bytes()].concat();
+        begin(&format!("POST /{method}"), "application/connect+json", &body, body.len())
+    };
+    let start = json!({ "process": { "cmd": "head", "args": ["-c1G", "/dev/zero"] }, "tag": "flood" });
+    let answered = |mut socket: std::net::TcpStream| {
+        socket.read_exact(&mut [0]).unwrap();
+        socket
+    };
+    let clients = [
+        answered(stream("process.Process/Start", start)),
+        answered(stream("process.Process/Connect", json!({ "process": { "tag": "flood" } }))),
+        answered(stream("process.Process/Start", json!({ "process": { "cmd": "cat" } }))),
+        answered(stream("filesystem.Filesystem/WatchDir", json!({ "path": "/etc" }))),
+        answered(begin("GET /files?path=big", "text/plain", b"", 0)),
+        begin("POST /files?path=part", "application/octet-stream", b"some", 1000),
+    ];
+    server.sh(&sandbox, "until test -s part; do sleep 0.1; done");
+    assert!(descriptors() + 1 >= before + 2 * clients.len(), "each holds a connection to the guest");
+    drop(clients);
+    wait_until("their descriptors are closed", || descriptors() <= before);
+    server.on(&sandbox, "DELETE {}", Value::Null).expect(204);
 }
