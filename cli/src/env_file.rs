@@ -4,13 +4,20 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cinderbox_sandbox::{Error, ErrorKind, Result, text_file};
+use cinderbox_sandbox::{Error, ErrorKind, Result, printable, text_file};
+
+use crate::output;
 
 /// The file's entries, in the form that `-e` takes.
 pub fn read(path: &Path) -> Result<Vec<OsString>> {
     let remedy = "write NAME=value on each line, as UTF-8 text";
-    parse(&text_file::read(path)?)
-        .map_err(|problem| Error::new(ErrorKind::Invalid, format!("{}: {problem}", path.display()), remedy))
+    let invalid = |problem| Error::new(ErrorKind::Invalid, format!("{}: {problem}", path.display()), remedy);
+    let text = text_file::read(path)?;
+    let entries = parse(&text).map_err(invalid)?;
+    if let Some(surprise) = first_surprise(&text) {
+        output::complain(format_args!("{}: {surprise}", printable(path.as_os_str().as_bytes())));
+    }
+    Ok(entries)
 }
 
 fn parse(text: &[u8]) -> std::result::Result<Vec<OsString>, String> {
@@ -30,6 +37,20 @@ fn parse(text: &[u8]) -> std::result::Result<Vec<OsString>, String> {
         entries.push(OsStr::from_bytes(&[name, value].concat()).into());
     }
     Ok(entries)
+}
+
+/// What a shell or a dotenv library would leave out of a value.
+fn first_surprise(text: &[u8]) -> Option<String> {
+    (1..).zip(String::from_utf8_lossy(text).lines()).find_map(|(number, line)| {
+        let (_, value) = line.split_once('=').filter(|_| !line.trim_start().starts_with('#'))?;
+        let kept = match value.as_bytes() {
+            [b'"', .., b'"'] | [b'\'', .., b'\''] => "the quotes are",
+            _ if value.contains(" #") => "what follows # is",
+            _ if value.trim() != value => "the spaces at either end are",
+            _ => return None,
+        };
+        Some(format!("on line {number}, {kept} part of the value, as with Docker"))
+    })
 }
 
 #[cfg(test)]
@@ -63,6 +84,15 @@ mod tests {
         for line in ["=secret", "two words=secret", "A=se\0cret"] {
             assert_eq!(parse(format!("A=1\n{line}\n").as_bytes()), Err("line 2 is not a variable".into()));
         }
+    }
+
+    #[test]
+    fn a_value_that_a_shell_would_read_otherwise_is_pointed_out() {
+        for (line, kept) in [("A='1'", "the quotes"), ("A=1 # one", "what follows #"), ("A = 1", "the spaces")] {
+            let surprise = first_surprise(format!("# B='2'\n{line}").as_bytes()).unwrap();
+            assert!(surprise.starts_with(&format!("on line 2, {kept}")), "{surprise}");
+        }
+        assert_eq!(first_surprise(b"A=a \"b\"\nB=#fff\nC=\n"), None);
     }
 
     #[test]
