@@ -72,7 +72,8 @@ impl Command {
         if argv.is_empty() {
             return Err(Error::invalid("there is no command to run, and the image names none", "give one after --"));
         }
-        let own = self.env.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat().into());
+        let own = crate::policy::keeping_placeholders(&self.env)
+            .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat().into());
         Ok(protocol::Start {
             argv,
             env: image.env.iter().map(bytes).chain(own).collect(),

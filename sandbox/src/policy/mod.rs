@@ -20,6 +20,7 @@ pub use self::port::Port;
 pub use self::rule::Rule;
 pub(crate) use self::rules::Rules;
 pub use self::secret::Secret;
+pub(crate) use self::secret::keeping_placeholders;
 pub(crate) use self::surroundings::Surroundings;
 pub(crate) use self::target::{Name, Target};
 

@@ -1,6 +1,8 @@
 //! A value that a guest may use and never sees.
 
+use std::ffi::OsString;
 use std::fmt::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 
 use minicbor::{Decode, Encode};
 use ring::digest::{SHA256, digest};
@@ -10,6 +12,7 @@ use super::{Rule, Target, quoted};
 use crate::{Error, Result};
 
 const MAX_LEN: usize = 16 << 10;
+const PLACEHOLDER_START: &str = "cinderbox_secret_";
 
 /// A credential for one HTTPS host. The guest's variable holds a placeholder, which the host replaces in the headers
 /// of requests to that host. It also allows the host.
@@ -62,9 +65,7 @@ impl Secret {
 
     /// It depends on the variable alone, so that a process in a snapshot works under a new grant.
     pub(crate) fn placeholder(&self) -> String {
-        let mut text = String::from("cinderbox_secret_");
-        digest(&SHA256, self.variable.as_bytes()).as_ref()[..12].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
-        text
+        placeholder(self.variable.as_bytes())
     }
 
     pub(crate) fn value(&self) -> &str {
@@ -78,6 +79,26 @@ impl Secret {
         };
         self.rule == Rule { hosts, ports: Ports::One(port) }
     }
+}
+
+fn placeholder(variable: &[u8]) -> String {
+    let mut text = String::from(PLACEHOLDER_START);
+    digest(&SHA256, variable).as_ref()[..12].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
+    text
+}
+
+/// `env` without whatever would replace a placeholder in it. A file of variables often has the real value too.
+pub(crate) fn keeping_placeholders<'a>(
+    env: impl IntoIterator<Item = &'a (OsString, OsString)>,
+) -> impl Iterator<Item = &'a (OsString, OsString)> {
+    let mut secrets = Vec::new();
+    env.into_iter().filter(move |(name, value)| {
+        let is_kept = !secrets.contains(name);
+        if value.as_bytes().starts_with(PLACEHOLDER_START.as_bytes()) && *value == *placeholder(name.as_bytes()) {
+            secrets.push(name.clone());
+        }
+        is_kept
+    })
 }
 
 /// The text is not quoted, because it may be the value itself.
