@@ -44,7 +44,7 @@ pub struct Grants {
     pub workspace: Option<PathBuf>,
     /// Encoding fills this in, so that a supervisor reaches the network as its creator would.
     #[n(4)]
-    #[cbor(encode_with = "Surroundings::encode_or_capture")]
+    #[cbor(encode_with = "Surroundings::encode_or_capture", is_nil = "Surroundings::is_left_out")]
     pub(crate) surroundings: Option<Surroundings>,
 }
 

@@ -35,6 +35,11 @@ impl Surroundings {
         }
     }
 
+    /// minicbor would otherwise skip a `None`, and capture nothing.
+    pub(super) fn is_left_out(_: &Option<Self>) -> bool {
+        false
+    }
+
     pub(super) fn encode_or_capture<C, W: Write>(
         known: &Option<Self>,
         encoder: &mut Encoder<W>,
