@@ -6,9 +6,9 @@ use crate::arguments::{Create, Format};
 use crate::output::{self, Spinner};
 
 pub fn create(Create { name, ttl, start, environment }: Create) -> Result<()> {
-    let ((mut options, _timeout), defaults) = (start.options()?, environment.command(Vec::new())?);
+    let ((mut options, timeout), defaults) = (start.options()?, environment.command(Vec::new())?);
     let mut settings = Settings::default();
-    (settings.name, settings.ttl) = (name, ttl);
+    (settings.name, settings.ttl, settings.timeout) = (name, ttl, timeout);
     (settings.env, settings.workdir, settings.user) = (defaults.env, defaults.workdir, defaults.user);
     let spinner = Spinner::follow(&mut options);
     let sandbox = Store::open()?.create(&options, &settings)?;

@@ -17,6 +17,7 @@ use crate::command::bytes;
 use crate::egress::Egress;
 use crate::error::Context;
 use crate::options::Limits;
+use crate::policy::keeping_placeholders;
 use crate::staging::Staging;
 use crate::start::{self, Beginning};
 use crate::store::{check_name, link};
@@ -40,6 +41,8 @@ pub struct Settings {
     pub workdir: Option<PathBuf>,
     /// The user of commands that name none.
     pub user: Option<String>,
+    /// The time limit of commands that have none.
+    pub timeout: Option<Duration>,
 }
 
 /// A sandbox about to be created.
@@ -75,10 +78,13 @@ impl Store {
         let for_secrets =
             if grants.secrets.is_empty() { Vec::new() } else { gateway::variables(&Egress::new(self, &grants)?) };
         let terms = Terms {
-            env: for_secrets.iter().chain(&settings.env).map(|(name, value)| (bytes(name), bytes(value))).collect(),
+            env: keeping_placeholders(for_secrets.iter().chain(&settings.env))
+                .map(|(name, value)| (bytes(name), bytes(value)))
+                .collect(),
             workdir: settings.workdir.as_ref().map(bytes).or(workspace.as_ref().map(|_| bytes(workspace::GUEST_PATH))),
             workspace,
             user: settings.user.clone(),
+            timeout: settings.timeout,
             ttl: settings.ttl,
             limits: Limits { wait_for_space: WAIT_FOR_SPACE, ..options.limits() },
             audit: log.map(|log| bytes(log.path())),

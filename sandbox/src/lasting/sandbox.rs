@@ -101,6 +101,7 @@ impl Sandbox {
         command.env.splice(..0, terms.env.iter().map(|(name, value)| (path(name).into(), path(value).into())));
         command.workdir = command.workdir.or(terms.workdir.as_ref().map(|workdir| path(workdir).into()));
         command.user = command.user.or(terms.user.clone());
+        command.timeout = command.timeout.or(terms.timeout);
         command
     }
 

@@ -56,6 +56,8 @@ pub struct Terms {
     /// The absolute path of the audit log.
     #[n(5)]
     pub audit: Option<Bytes>,
+    #[n(8)]
+    pub timeout: Option<Duration>,
     /// The absolute path of the workspace.
     #[n(7)]
     pub workspace: Option<Bytes>,
