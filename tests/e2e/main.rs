@@ -31,6 +31,7 @@ mod oci;
 mod process;
 mod programs;
 mod repeated;
+mod secrets;
 mod serve;
 mod signals;
 mod snapshots;

@@ -31,7 +31,7 @@ fn variables_come_from_a_file_unless_an_option_sets_them() {
     let scratch = Scratch::new();
     let file = scratch.file("env", "# comment\r\nA=\"quoted\"\r\n\r\nB=file\r\nPASSED\r\n");
     let output = run(&["-e", "B=option", "--env-file", &file], &["printenv", "A", "B", "PASSED"]).env("PASSED", "own");
-    assert_eq!(output.ok(), "\"quoted\"\noption\nown\n");
+    assert_eq!(output.finish().exited(0).said("line 2, the quotes").text(), "\"quoted\"\noption\nown\n");
 }
 
 #[test]

@@ -34,7 +34,9 @@ impl Api {
                 let login = header(&head, "authorization").inspect(|login| seen.send(login.to_string()).unwrap());
                 let answer = match login {
                     None => reply("401 Who\r\nWWW-Authenticate: Basic realm=\"git\"", ""),
-                    Some(_) if head.contains("/info/refs") => reply("200 OK", &("1".repeat(40) + "\trefs/heads/main\n")),
+                    Some(_) if head.contains("/info/refs") => {
+                        reply("200 OK", &("1".repeat(40) + "\trefs/heads/main\n"))
+                    }
                     Some(_) if head.contains("/HEAD") => reply("200 OK", "ref: refs/heads/main\n"),
                     Some(login) => reply("200 OK", &format!("{login}\n")),
                 };
@@ -111,7 +113,8 @@ print(web.urlopen(request).read().decode(), end="")'
     let (bearer, basic) = (format!("Bearer {VALUE}"), BASE64_STANDARD.encode(format!("me:{VALUE}")));
     assert_eq!(api.logins(), [&*bearer, &format!("Basic {basic}"), &bearer]);
 
-    let elsewhere = guest.exec(&[], &["bash", "-c", &format!("{CURL} -H 'Host: other.test' -w '%{{http_code}}'")]).finish();
+    let elsewhere =
+        guest.exec(&[], &["bash", "-c", &format!("{CURL} -H 'Host: other.test' -w '%{{http_code}}'")]).finish();
     assert!(elsewhere.exited(0).text().ends_with("names another host\n403"));
     assert!(api.logins().is_empty());
 
@@ -155,7 +158,10 @@ fn the_value_is_in_the_supervisors_memory_and_not_in_the_monitors() {
 fn a_policy_files_grants_and_time_limit_hold_for_run_and_for_create() {
     let (scratch, home) = (Scratch::new(), Home::shared());
     let policy = scratch.file("policy.toml", "\u{feff}secrets = ['TOKEN@API.test']\r\ntimeout = '1ms'\r\n");
-    sh(&["--policy", &policy], "true").after("unset TOKEN").finish().failed("line 1: the secret TOKEN is not set", "export");
+    sh(&["--policy", &policy], "true")
+        .after("unset TOKEN")
+        .finish()
+        .failed("line 1: the secret TOKEN is not set", "export");
     sh(&["--policy", &policy], "sleep 300").env("TOKEN", VALUE).finish().exited(124);
     let guest = home.guest(home.cinderbox(&["create", "--policy", &policy]).env("TOKEN", VALUE).ok().trim());
     guest.exec(&[], &["sleep", "300"]).finish().exited(124);
