@@ -36,8 +36,8 @@ impl Sandbox {
         self.remote.folder.is_occupied()
     }
 
-    /// Removes the sandbox `ttl` from now, in place of any earlier time to live. With `save_as` it is first saved as
-    /// that snapshot, if that can be done. Forks still get the time to live that it was created with.
+    /// Removes the sandbox `ttl` from now, unless its time to live has run out already. With `save_as` it is first
+    /// saved as that snapshot, if that can be done. Forks still get the time to live that it was created with.
     pub fn set_ttl(&self, ttl: Duration, save_as: Option<&str>) -> Result<()> {
         save_as.map(|name| check_name("snapshot", name)).transpose()?;
         self.remote.ask(&Request::Expire { ttl, save_as: save_as.map(Into::into) }, &[], Some(PATIENCE)).map(drop)

@@ -259,7 +259,12 @@ impl Supervisor {
     }
 
     fn expire(&self, ttl: Duration, save_as: Option<String>) -> Answer {
-        let earlier = std::mem::replace(&mut *lock(&self.expiry), Expiry::after(Some(ttl), save_as));
+        let mut expiry = lock(&self.expiry);
+        if expiry.left().is_zero() {
+            return Answer::Failed(Error::new(ErrorKind::NotFound, "the sandbox's time to live has run out", ""));
+        }
+        let earlier = std::mem::replace(&mut *expiry, Expiry::after(Some(ttl), save_as));
+        drop(expiry);
         // `serve` finds a later time by itself, when it wakes for the earlier one.
         if ttl < earlier.left() {
             self.vm.monitor.make_news();

@@ -63,10 +63,14 @@ impl Pools {
         (ready.collect(), stock.claims, stock.misses)
     }
 
-    /// Waits for a member that has taken its room and is starting. False if there is none.
-    pub fn wait_for_refill(&self) -> bool {
+    /// Whether the pools have room to give up. It waits a while for a member that has taken its room and is starting.
+    pub fn hold_room(&self) -> bool {
         let stock = lock(&self.stock);
-        stock.is_refilling && self.changed.wait_timeout(stock, RETRY).is_ok_and(|(_stock, wait)| !wait.timed_out())
+        if !stock.is_refilling {
+            return stock.members.iter().any(|members| !members.is_empty());
+        }
+        drop(self.changed.wait_timeout(stock, RETRY));
+        true
     }
 
     fn take(&self, choose: impl FnOnce(&mut Stock) -> Option<Member>) -> Option<Member> {

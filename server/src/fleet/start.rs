@@ -71,6 +71,7 @@ impl Fleet {
     pub fn fork(&self, slot: &Slot, count: usize, timeout: u32) -> Result<Vec<Result<View>>> {
         let _turn = self.turn(slot)?;
         let (parent, entry) = (slot.record(), slot.entry().ok_or_else(|| conflict("a paused sandbox cannot fork"))?);
+        self.ceiling.check(parent.machine)?;
         parent.auto_pause.then(|| self.room_to_save()).transpose()?;
         let leases = self.admit(count, parent.machine.memory)?;
         let record = Record { idempotency: None, ..Record::clone(&parent) };
@@ -113,7 +114,7 @@ impl Fleet {
             if let Some(leases) = self.capacity.reserve(count, memory) {
                 return Ok(leases);
             }
-            if !(could_fit && (self.evict() || self.pools.wait_for_refill())) {
+            if !(could_fit && (self.evict() || self.pools.hold_room())) {
                 // A pool's sandbox may have gone meanwhile.
                 return self.capacity.reserve(count, memory).ok_or_else(|| {
                     let (guests, memory) = (caps.guests, format_size(caps.memory));

@@ -35,8 +35,6 @@ impl Fleet {
             }
             let slot = match (record, sandbox) {
                 (Some(record), Some(sandbox)) => {
-                    // That of a pause or a resume that was cut short.
-                    self.remove_snapshot(&record.pause_snapshot)?;
                     let (entry, lease) = (self.entry(sandbox, &record), self.capacity.occupy(record.machine.memory));
                     Slot::new(id.clone(), record, Some(entry), lease)
                 }
@@ -63,7 +61,9 @@ impl Fleet {
         let Some(entry) = slot.entry() else { return Ok(()) };
         let (sandbox, grants) = (&entry.sandbox, self.ceiling.grants(&record.network)?);
         if sandbox.set_allowed(&grants.allow).is_ok() && holds_only_secrets_of(sandbox, &grants) {
-            return self.commit(sandbox, &record);
+            self.commit(sandbox, &record)?;
+            // The supervisor took the deadline, so it is not saving. A pause or a resume was cut short.
+            return Ok(self.remove_snapshot(&record.pause_snapshot)?);
         }
         self.save_and_remove(slot, &mut turn, entry, self.saved.occupy(0))
     }
