@@ -8,10 +8,12 @@ use std::time::Duration;
 use crate::fleet::Census;
 use crate::lock;
 
+type ApiAndStatus = (&'static str, u16);
+
 #[derive(Default)]
 pub struct Metrics {
     /// For each API and status: how many requests, and their time to the reply's head.
-    requests: Mutex<BTreeMap<(&'static str, u16), (u64, Duration)>>,
+    requests: Mutex<BTreeMap<ApiAndStatus, (u64, Duration)>>,
 }
 
 impl Metrics {

@@ -92,7 +92,8 @@ fn request(bytes: &[u8]) -> Opening {
     }
     let has_headers = words.next_back().is_some_and(|version| begins(version, b"HTTP/"));
     // HTTP/0.9 has neither a version nor headers.
-    if !has_headers && !(method == b"GET" && begins(uri, b"http://")) {
+    let is_simple_request = method == b"GET" && begins(uri, b"http://");
+    if !has_headers && !is_simple_request {
         return Opening::Other;
     }
     let mut authorities = Vec::from_iter(if method == b"CONNECT" { Some(uri) } else { authority(uri) });

@@ -137,9 +137,12 @@ fn damage(input: &mut Input, archive: &mut Vec<u8>) {
     }
 }
 
-/// The kind and data at each path. Nothing, if a parent is no folder or a hard link has no target.
-fn model(layers: &[Vec<Item>]) -> Option<BTreeMap<Vec<u8>, (u32, Vec<u8>)>> {
-    let mut tree = BTreeMap::<Vec<u8>, (u32, Vec<u8>)>::new();
+/// The kind and data at each path.
+type Model = BTreeMap<Vec<u8>, (u32, Vec<u8>)>;
+
+/// Nothing, if a parent is no folder or a hard link has no target.
+fn model(layers: &[Vec<Item>]) -> Option<Model> {
+    let mut tree = Model::new();
     for layer in layers {
         let mut written = BTreeSet::new();
         for Item { path, kind, data, .. } in layer {
