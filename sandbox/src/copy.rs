@@ -61,7 +61,8 @@ impl Sandbox {
         copy_out(&*self.link(), from.as_ref(), to.as_ref(), self.workdir(), limit)
     }
 
-    fn workdir(&self) -> &Path {
+    /// The working folder of commands that name none.
+    pub fn workdir(&self) -> &Path {
         let of_image = Path::new(self.record.image.workdir.as_deref().unwrap_or("/"));
         self.record.terms.workdir.as_ref().map_or(of_image, path)
     }

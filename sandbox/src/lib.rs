@@ -71,7 +71,7 @@ pub use gc::Collected;
 pub use image::{ImageInfo, ImageOptions, ImageProgress};
 pub use jail::Jail;
 pub use job::{Follower, Job, JobEvent, JobInfo};
-pub use lasting::{GrantsInfo, Logs, Sandbox, SandboxInfo, SandboxState, Settings};
+pub use lasting::{Checkpoint, GrantsInfo, Logs, Sandbox, SandboxInfo, SandboxState, Settings};
 pub use options::Options;
 pub use policy::{Grants, Policy, Port, Rule, Secret};
 pub use process::{Control, Input, Output, Process};

@@ -303,6 +303,13 @@ impl Control {
         self.ask(|id| Request::Signal { id, signal, group: true })
     }
 
+    /// Kills the command and all that it started. A guest that does not confirm this is ended.
+    pub fn kill(&self) {
+        if let (Some(link), Some(id)) = (self.link.upgrade(), self.id) {
+            link.kill(id);
+        }
+    }
+
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         self.ask(|id| Request::Resize { id, size: size.into() })
     }

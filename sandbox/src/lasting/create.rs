@@ -43,6 +43,9 @@ pub struct Settings {
     pub user: Option<String>,
     /// The time limit of commands that have none.
     pub timeout: Option<Duration>,
+    /// Remove the sandbox when its handle and all clones of that are gone, even if this process is killed.
+    /// Forks do not inherit this.
+    pub transient: bool,
 }
 
 /// A sandbox about to be created.
@@ -55,6 +58,7 @@ pub struct Draft<'a> {
     pub terms: Terms,
     pub grants: Grants,
     pub console: bool,
+    pub transient: bool,
     pub log: Option<&'a Log>,
 }
 
@@ -101,6 +105,7 @@ impl Store {
                 terms,
                 grants: grants.clone(),
                 console: options.console,
+                transient: settings.transient,
                 log,
             };
             match beginning {
@@ -130,13 +135,13 @@ impl Draft<'_> {
         image: Image,
         boot: Option<(Guest, File)>,
     ) -> Result<Sandbox> {
-        let Self { store, kvm, name, snapshot, parent, terms, grants, console, log } = self;
+        let Self { store, kvm, name, snapshot, parent, terms, grants, console, transient, log } = self;
         let (mut first_half, socket) = helper::spawn_supervisor().to("start the supervisor")?;
         let _ = first_half.wait();
         let staging = Staging::new(store)?;
         files.into_iter().try_for_each(|file| link(from, &staging.path(), &file))?;
-        if let (Some(parent), Some(_)) = (&parent, &terms.workspace) {
-            workspace::inherit(&Folder::of(store, parent).0, &staging.path())?;
+        if parent.is_some() && terms.workspace.is_some() {
+            workspace::inherit(from, &staging.path())?;
         }
         let (host, created_at) = (HostId::of_this_host(), host::now().as_secs());
         let record =
@@ -145,12 +150,22 @@ impl Draft<'_> {
 
         let (boot, kernel) = boot.unzip();
         let audit_id = log.map(|log| log.id().into());
-        let plan =
-            Plan { store: bytes(store.root()), staging: bytes(staging.path()), name, boot, console, audit_id, grants };
+        let plan = Plan {
+            store: bytes(store.root()),
+            staging: bytes(staging.path()),
+            name,
+            boot,
+            console,
+            audit_id,
+            grants,
+            transient,
+        };
         let files: Vec<_> = [kvm, staging.lock()].into_iter().chain(&kernel).map(AsFd::as_fd).collect();
         control::send(&socket, &plan, &files).to("start the supervisor")?;
         match control::receive(&socket) {
-            Ok(Some((Answer::Done, _))) => Ok(Sandbox::new(store, &plan.name, record)),
+            Ok(Some((Answer::Done, _))) => {
+                Ok(Sandbox { tie: transient.then(|| socket.into()), ..Sandbox::new(store, &plan.name, record) })
+            }
             Ok(Some((Answer::Failed(error), _))) if error.kind() == ErrorKind::Exists => Err(taken(&plan.name)),
             Ok(Some((Answer::Failed(error), _))) => Err(error),
             _ => Err(Error::new(ErrorKind::Host, "the supervisor was killed as it started", "try again")),

@@ -2,6 +2,7 @@
 //! folder in the store through which anyone finds it.
 
 mod audited;
+mod checkpoint;
 mod create;
 mod folder;
 mod info;
@@ -12,6 +13,7 @@ pub(crate) mod supervisor;
 mod wire;
 
 pub(crate) use audited::Entry;
+pub use checkpoint::Checkpoint;
 pub use create::Settings;
 pub use info::{GrantsInfo, Logs, SandboxInfo, SandboxState};
 pub use sandbox::Sandbox;

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::audited;
-use super::create::Draft;
 use super::folder::Folder;
 use super::remote::{PATIENCE, Remote};
 use super::wire::{Answer, Note, Record, Request};
@@ -16,16 +16,19 @@ use crate::error::Context;
 use crate::link::Link;
 use crate::staging::{self, Staging};
 use crate::store::check_name;
-use crate::{Command, Error, ErrorKind, Grants, Process, Result, Rule, Store, host, snapshots};
+use crate::{Command, Error, ErrorKind, Grants, Process, Result, Rule, Store, snapshots};
 
 const MAX_FORKS: usize = 4096;
 
-/// A handle on a sandbox that [`Store::create`] started. Dropping it leaves the sandbox running.
+/// A handle on a sandbox that [`Store::create`] started. Dropping it leaves the sandbox running, unless that is
+/// [transient](crate::Settings::transient).
 #[derive(Clone, Debug)]
 pub struct Sandbox {
     pub(crate) store: Store,
     pub(crate) record: Record,
     pub(super) remote: Arc<Remote>,
+    /// The supervisor of a transient sandbox ends it when this closes.
+    pub(super) tie: Option<Arc<UnixStream>>,
 }
 
 impl Store {
@@ -67,7 +70,7 @@ impl Sandbox {
     pub(super) fn new(store: &Store, name: &str, record: Record) -> Self {
         let patience = record.terms.limits.patience;
         let remote = Remote { name: name.into(), folder: Folder::of(store, name), host: record.host.clone(), patience };
-        Self { store: store.clone(), record, remote: Arc::new(remote) }
+        Self { store: store.clone(), record, remote: Arc::new(remote), tie: None }
     }
 
     pub fn name(&self) -> &str {
@@ -114,7 +117,7 @@ impl Sandbox {
     /// Saves memory, processes and disk as the snapshot `name`, durably. The sandbox goes on.
     pub fn save(&self, name: &str) -> Result<()> {
         let target = snapshots::vacancy(&self.store, name);
-        let saved = target.and_then(|target| snapshots::publish(&self.checkpoint()?, &target, name));
+        let saved = target.and_then(|target| snapshots::publish(&self.capture()?, &target, name));
         self.log(saved, |()| vec![Note::Saved(Text::new(name))])
     }
 
@@ -132,28 +135,9 @@ impl Sandbox {
                 format!("ask for 1 to {MAX_FORKS}"),
             ));
         }
-        let _baseline = self.hold_workspace()?;
-        let (kvm, checkpoint) = (host::open_kvm(true)?, self.checkpoint()?);
-        let manifest = cinderbox_snapshot::read_manifest(&checkpoint.path())?;
-        let grants = Grants { ports: Vec::new(), ..self.grants()? };
-        let mut forks = Vec::new();
+        let (checkpoint, mut forks) = (self.checkpoint()?, Vec::new());
         for _ in 0..count {
-            let name = format!("{:.54}-{:.8}", self.name(), host::random_name());
-            let started = audited::starting(self.record.terms.audit.as_ref().map(path), &name, |log| {
-                let draft = Draft {
-                    store: &self.store,
-                    kvm: &kvm,
-                    name: name.clone(),
-                    snapshot: None,
-                    parent: Some(self.name().into()),
-                    terms: self.record.terms.clone(),
-                    grants: grants.clone(),
-                    console: false,
-                    log,
-                };
-                draft.restore(&checkpoint.path(), &manifest)
-            });
-            match started {
+            match checkpoint.fork() {
                 Ok(fork) => forks.push(fork),
                 Err(error) => {
                     forks.iter().for_each(|fork| drop(fork.remove()));
@@ -196,7 +180,7 @@ impl Sandbox {
         }
     }
 
-    fn grants(&self) -> Result<Grants> {
+    pub(super) fn grants(&self) -> Result<Grants> {
         match self.remote.ask(&Request::Grants, &[], Some(PATIENCE)) {
             Ok(Answer::Grants(grants)) => Ok(*grants),
             Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
@@ -206,7 +190,7 @@ impl Sandbox {
     }
 
     /// A snapshot that has no name, and is not synced to disk.
-    fn checkpoint(&self) -> Result<Staging> {
+    pub(super) fn capture(&self) -> Result<Staging> {
         let staging = Staging::new(&self.store)?;
         let request = Request::Save { folder: bytes(staging.path()) };
         // The supervisor has deadlines of its own, which follow the sandbox's size.

@@ -45,6 +45,7 @@ struct Supervisor {
     audit: Option<Audit>,
     /// Whether the audit log had all of the guest's reports when the sandbox was removed.
     caught_up: AtomicBool,
+    abandoned: AtomicBool,
     _lock: File,
 }
 
@@ -56,18 +57,18 @@ pub fn main() -> ! {
     }
     let _ = (rustix::process::setsid(), rustix::process::chdir("/"));
     // SAFETY: nothing else in this process uses its standard input.
-    let creator = std::mem::ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(0) });
-    if let Ok(Some((plan, files))) = control::receive(&creator) {
+    let creator: &UnixStream = Box::leak(Box::new(unsafe { UnixStream::from_raw_fd(0) }));
+    if let Ok(Some((plan, files))) = control::receive(creator) {
         match Supervisor::start(&plan, files) {
-            Ok((supervisor, listener)) => match control::send(&creator, &Answer::Done, &[]) {
-                Ok(()) => Arc::new(supervisor).serve(listener),
+            Ok((supervisor, listener)) => match control::send(creator, &Answer::Done, &[]) {
+                Ok(()) => Arc::new(supervisor).serve(listener, plan.transient.then_some(creator)),
                 // Nobody has learnt of this sandbox.
                 Err(_) => {
                     supervisor.audit.as_ref().inspect(|audit| audit.end(Reason::Abandoned, None, false));
                     drop(staging::discard(&supervisor.store, &supervisor.folder.0));
                 }
             },
-            Err(error) => drop(control::send(&creator, &Answer::Failed(error), &[])),
+            Err(error) => drop(control::send(creator, &Answer::Failed(error), &[])),
         }
     }
     std::process::exit(0)
@@ -96,7 +97,7 @@ impl Supervisor {
         let watch = Watch { console: plan.console, trace: false };
         let vm = Vm::launch(&store, &kvm, source, record.terms.limits, watch)?;
         let gateway = Arc::clone(Gateway::open(&store, &plan.grants, &vm)?);
-        let (lock, listener) = staged.occupy().on("write to", &staged.0)?;
+        let (_lock, listener) = staged.occupy().on("write to", &staged.0)?;
         let _ = fs::remove_file(staged.0.join(STATE_FILE));
 
         let (mut agent, _) = vm.first_connection()?;
@@ -121,14 +122,16 @@ impl Supervisor {
         let folder = Folder::of(&store, &plan.name);
         staging::rename(&staged.0, &folder.0)?;
         let expiry = Mutex::new(Expiry::after(record.terms.ttl, None));
-        let (saving, last_pause, caught_up) = Default::default();
-        Ok((Self { store, folder, vm, gateway, expiry, saving, last_pause, audit, caught_up, _lock: lock }, listener))
+        let (saving, last_pause, caught_up, abandoned) = Default::default();
+        let this = Self { store, folder, vm, gateway, expiry, saving, last_pause, audit, caught_up, abandoned, _lock };
+        Ok((this, listener))
     }
 
-    /// Returns when the sandbox has ended.
-    fn serve(self: Arc<Self>, listener: UnixListener) {
-        let supervisor = Arc::clone(&self);
-        if let Err(error) = spawn(move || supervisor.accept(&listener)).to("start a thread") {
+    /// Returns when the sandbox has ended, which it does at the latest with `tie`.
+    fn serve(self: Arc<Self>, listener: UnixListener, tie: Option<&'static UnixStream>) {
+        let (supervisor, follower) = (Arc::clone(&self), Arc::clone(&self));
+        let followed = tie.map_or(Ok(()), |tie| spawn(move || follower.end_with(tie)));
+        if let Err(error) = followed.and_then(|()| spawn(move || supervisor.accept(&listener))).to("start a thread") {
             self.vm.monitor.end(error);
         }
         let expired = loop {
@@ -149,9 +152,19 @@ impl Supervisor {
         self.end_audit(expired);
         if expired {
             let _ = staging::discard(&self.store, &self.folder.0);
+        } else if self.abandoned.load(Ordering::SeqCst) {
+            // A creator that was killed has left its checkpoints too.
+            let _ = (staging::discard(&self.store, &self.folder.0), staging::sweep(&self.store));
         } else {
             let _ = self.folder.write_status(&self.status());
         }
+    }
+
+    fn end_with(&self, mut tie: &UnixStream) {
+        // Nothing more is ever sent.
+        let _ = tie.read_exact(&mut [0]);
+        self.abandoned.store(true, Ordering::SeqCst);
+        self.vm.monitor.end(Error::new(ErrorKind::NotFound, "the sandbox was removed", ""));
     }
 
     fn end_audit(&self, expired: bool) {
@@ -160,6 +173,7 @@ impl Supervisor {
         let reason = match ending.kind() {
             ErrorKind::Limit if expired => Reason::Ttl,
             ErrorKind::Limit => Reason::TimeLimit,
+            ErrorKind::NotFound if self.abandoned.load(Ordering::SeqCst) => Reason::Abandoned,
             ErrorKind::NotFound => Reason::Removed,
             _ => Reason::of_ending(report.ending),
         };

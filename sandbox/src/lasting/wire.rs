@@ -94,6 +94,9 @@ pub struct Plan {
     /// They hold the secrets' values, so they are no part of the record.
     #[n(6)]
     pub grants: Grants,
+    /// The sandbox ends when the connection that brought this plan does.
+    #[n(16)]
+    pub transient: bool,
 }
 
 /// The first message on a connection to a supervisor.
