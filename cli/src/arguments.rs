@@ -72,6 +72,8 @@ pub enum Action {
     Image(images::Action),
     /// Serve sandboxes over HTTP, to E2B's SDKs
     Serve(Box<serve::Arguments>),
+    /// Give a model a sandbox, over MCP on standard input and output
+    Mcp(Box<crate::mcp::Arguments>),
     /// Build the guest kernel and the default image
     Setup,
     /// Check that this host can run sandboxes

@@ -7,6 +7,7 @@ mod arguments;
 mod copy;
 mod env_file;
 mod images;
+mod mcp;
 mod output;
 mod policy;
 mod run;
@@ -60,6 +61,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Snapshot(action) => snapshots::perform(action),
         Action::Image(action) => images::perform(action),
         Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),
+        Action::Mcp(arguments) => mcp::run(*arguments).map(|()| 0),
         Action::Setup => setup(),
         Action::Doctor(format) => doctor(format.json),
         Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),

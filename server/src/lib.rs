@@ -1,4 +1,4 @@
-//! Sandboxes for other programs: the HTTP API that E2B's SDKs speak.
+//! Sandboxes for other programs: the HTTP API that E2B's SDKs speak, and MCP.
 //!
 //! One thread serves all connections. The sandbox library blocks, so its calls go through `http::blocking`.
 //! `fleet` owns the sandboxes and knows no routes; `control` and `envd` are the two halves of the API.
@@ -12,6 +12,7 @@ mod fleet;
 mod http;
 mod listen;
 mod log;
+mod mcp;
 mod metrics;
 mod router;
 
@@ -19,6 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
 pub use listen::serve;
+pub use mcp::serve_mcp;
 
 /// What these locks guard stays consistent if a thread panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

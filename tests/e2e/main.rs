@@ -23,6 +23,7 @@ mod lasting;
 mod library;
 mod lifetime;
 mod machine;
+mod mcp;
 mod misbehaviour;
 mod network;
 #[allow(dead_code, reason = "the native tests use the rest")]

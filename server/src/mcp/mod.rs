@@ -1,0 +1,62 @@
+//! One sandbox for a model, over the Model Context Protocol on standard input and output.
+
+mod excerpt;
+mod files;
+mod run;
+mod state;
+mod tools;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Error, ErrorKind, Options, Result, Settings, Store};
+use rmcp::ServiceExt;
+use rmcp::service::ServerInitializeError;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::state::State;
+use self::tools::Tools;
+use crate::http::blocking;
+
+/// How long the end waits for a start or a save. The sandbox's supervisor cleans up after that.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Serves until the input ends or a signal asks for that, and then removes the sandbox and its checkpoints.
+/// No command runs for longer than `timeout`.
+pub fn serve_mcp(store: Store, options: Options, settings: Settings, timeout: Option<Duration>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::io("start the server", &error))?;
+    let state = Arc::new(State::new(store, options, settings));
+    let result = runtime.block_on(async {
+        let listen = |kind| signal(kind).map_err(|error| Error::io("handle signals", &error));
+        let mut terminate = listen(SignalKind::terminate())?;
+        let (mut interrupt, mut hang_up) = (listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?);
+        let served = tokio::select! {
+            served = converse(Tools { state: Arc::clone(&state), timeout }) => served,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            _ = hang_up.recv() => Ok(()),
+        };
+        served.and(tokio::time::timeout(PATIENCE, blocking(move || state.close())).await.unwrap_or(Ok(())))
+    });
+    // A read of standard input cannot be interrupted.
+    runtime.shutdown_background();
+    result
+}
+
+async fn converse(tools: Tools) -> Result<()> {
+    let remedy = "start `cinderbox mcp` from an MCP client";
+    match tools.serve(rmcp::transport::stdio()).await {
+        Ok(service) => service.waiting().await.map(drop).map_err(|error| Error::new(ErrorKind::Host, error, "")),
+        Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
+        Err(error) => Err(Error::new(
+            ErrorKind::Invalid,
+            format!("the client did not connect: {:.200}", error.to_string()),
+            remedy,
+        )),
+    }
+}
+
+fn invalid(message: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Invalid, message, remedy)
+}

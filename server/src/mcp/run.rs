@@ -1,0 +1,110 @@
+//! The tool that runs a command.
+
+use std::io::Write;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use cinderbox_sandbox::{Command, Control, Ending, Error, ErrorKind, Report, Result, Sandbox};
+use rmcp::model::{CallToolResult, ContentBlock};
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+
+use super::excerpt::Excerpt;
+use super::invalid;
+use crate::lock;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Run {
+    /// A command line for bash, or for sh if the image has no bash
+    command: String,
+    /// Seconds until the command and all that it started are killed; 60 if not given
+    timeout: Option<f64>,
+    /// Text for its standard input
+    stdin: Option<String>,
+    /// The folder to run it in
+    folder: Option<String>,
+}
+
+/// Whether the client still wants a call's result, and the command to kill if not.
+#[derive(Default)]
+pub struct Interest(Mutex<(bool, Option<Control>)>);
+
+impl Interest {
+    pub fn cancel(&self) {
+        let control = std::mem::replace(&mut *lock(&self.0), (true, None)).1;
+        control.inspect(|control| control.kill());
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if lock(&self.0).0 { Err(invalid("the call was cancelled", "")) } else { Ok(()) }
+    }
+
+    fn follow(&self, control: Control) {
+        lock(&self.0).1 = Some(control);
+        if self.check().is_err() {
+            self.cancel();
+        }
+    }
+}
+
+impl Run {
+    /// `limit` is the operator's, which no call can raise.
+    pub fn perform(&self, sandbox: &Sandbox, limit: Option<Duration>, interest: &Interest) -> Result<CallToolResult> {
+        let timeout = match self.timeout.map(Duration::try_from_secs_f64) {
+            None => DEFAULT_TIMEOUT,
+            Some(Ok(timeout)) if !timeout.is_zero() => timeout,
+            Some(_) => return Err(invalid("that is no timeout", "give a number of seconds above 0")),
+        };
+        let mut command = Command::new(["bash", "-c", &self.command]);
+        command.timeout = Some(limit.map_or(timeout, |limit| limit.min(timeout)));
+        command.workdir = self.folder.as_ref().map(|folder| sandbox.workdir().join(folder));
+        command.stdin = self.stdin.is_some();
+        let mut streams = [Excerpt::default(), Excerpt::default()];
+        let mut report = self.execute(sandbox, &command, &mut streams, interest)?;
+        if report.ending == Ending::NotFound {
+            command.argv[0] = "/bin/sh".into();
+            report = self.execute(sandbox, &command, &mut streams, interest)?;
+        }
+
+        let message = report.message.unwrap_or_default();
+        let status = match report.ending {
+            Ending::GuestCrash | Ending::GuestShutdown | Ending::CpuTimeLimit => {
+                return Err(Error::new(ErrorKind::GuestCrash, message, ""));
+            }
+            Ending::Failure => return Err(Error::new(ErrorKind::Host, message, "")),
+            _ if message.is_empty() => format!("exit status {}", report.status),
+            _ => format!("exit status {}: {message}", report.status),
+        };
+        let texts = streams.map(|stream| stream.into_text("to see them, send the output to a file"));
+        let shown = ["stdout", "stderr"].into_iter().zip(texts).filter(|(_, text)| !text.is_empty());
+        let blocks = [status].into_iter().chain(shown.map(|(name, text)| format!("{name}:\n{text}")));
+        let blocks = blocks.map(ContentBlock::text).collect();
+        Ok(match report.ending {
+            Ending::Exit | Ending::Signal => CallToolResult::success(blocks),
+            _ => CallToolResult::error(blocks),
+        })
+    }
+
+    fn execute(
+        &self,
+        sandbox: &Sandbox,
+        command: &Command,
+        [stdout, stderr]: &mut [Excerpt; 2],
+        interest: &Interest,
+    ) -> Result<Report> {
+        interest.check()?;
+        let mut process = sandbox.exec(command)?;
+        interest.follow(process.control());
+        let input = process.take_input().zip(self.stdin.as_ref());
+        Ok(std::thread::scope(|scope| {
+            if let Some((mut input, text)) = input {
+                // A command need not read all of it, and its end interrupts the write.
+                scope.spawn(move || input.write_all(text.as_bytes()));
+            }
+            process.wait(stdout, stderr)
+        }))
+    }
+}

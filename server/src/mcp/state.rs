@@ -1,0 +1,104 @@
+//! The model's sandbox and its checkpoints.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use cinderbox_sandbox::{Checkpoint, Error, ErrorKind, Options, Result, Sandbox, SandboxState, Settings, Store};
+
+use super::invalid;
+use crate::lock;
+
+/// Each may hold as much of the host's disk as the guest has memory and disk.
+const MAX_CHECKPOINTS: usize = 16;
+const MAX_NAME: usize = 100;
+const START_OVER: &str = "call `reset` for a fresh sandbox, or `roll_back` to a checkpoint";
+
+pub struct State {
+    store: Store,
+    options: Options,
+    /// Starts, saves and removals take turns. Commands run outside the lock.
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    settings: Settings,
+    sandbox: Option<Sandbox>,
+    checkpoints: BTreeMap<String, Checkpoint>,
+    is_closed: bool,
+}
+
+impl State {
+    pub fn new(store: Store, options: Options, mut settings: Settings) -> Self {
+        settings.transient = true;
+        Self { store, options, held: Mutex::new(Held { settings, ..Held::default() }) }
+    }
+
+    /// Does `work` in the sandbox, which is started if there is none.
+    pub fn with_sandbox<T>(&self, work: impl FnOnce(&Sandbox) -> Result<T>) -> Result<T> {
+        let sandbox = self.started(&mut lock(&self.held))?;
+        work(&sandbox).map_err(|error| explain(&sandbox, error))
+    }
+
+    pub fn checkpoint(&self, name: &str) -> Result<()> {
+        if !(1..=MAX_NAME).contains(&name.len()) {
+            return Err(invalid("that cannot name a checkpoint", format!("use 1 to {MAX_NAME} bytes")));
+        }
+        let mut held = lock(&self.held);
+        if held.checkpoints.len() >= MAX_CHECKPOINTS && !held.checkpoints.contains_key(name) {
+            let remedy = format!("replace one by using its name again: {:?}", held.checkpoints.keys());
+            return Err(invalid(format!("there are {MAX_CHECKPOINTS} checkpoints, which is the limit"), remedy));
+        }
+        let sandbox = self.started(&mut held)?;
+        let checkpoint = sandbox.checkpoint().map_err(|error| explain(&sandbox, error))?;
+        held.checkpoints.insert(name.into(), checkpoint);
+        Ok(())
+    }
+
+    pub fn roll_back(&self, name: &str) -> Result<()> {
+        let mut held = lock(&self.held);
+        let Held { sandbox, checkpoints, .. } = &mut *held;
+        let Some(checkpoint) = checkpoints.get(name) else {
+            let remedy = format!("the checkpoints are {:?}", checkpoints.keys());
+            return Err(invalid(format!("there is no checkpoint {:.200}", format!("{name:?}")), remedy));
+        };
+        // The handle stays if the restore fails, so that no later call gets a fresh sandbox unawares.
+        sandbox.iter().try_for_each(Sandbox::remove)?;
+        *sandbox = Some(checkpoint.restore()?);
+        Ok(())
+    }
+
+    pub fn reset(&self) -> Result<()> {
+        let mut held = lock(&self.held);
+        held.sandbox.take().map_or(Ok(()), |sandbox| sandbox.remove())
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let mut held = lock(&self.held);
+        held.is_closed = true;
+        held.checkpoints.clear();
+        held.sandbox.take().map_or(Ok(()), |sandbox| sandbox.remove())
+    }
+
+    fn started(&self, held: &mut Held) -> Result<Sandbox> {
+        if let Some(sandbox) = &held.sandbox {
+            return Ok(sandbox.clone());
+        } else if held.is_closed {
+            return Err(invalid("the server is stopping", ""));
+        }
+        let sandbox = self.store.create(&self.options, &held.settings)?;
+        // The user knows it by this name, after a reset too.
+        held.settings.name = Some(sandbox.name().into());
+        Ok(held.sandbox.insert(sandbox).clone())
+    }
+}
+
+/// The library's remedies for a lost sandbox are commands on the host, which a model cannot run.
+fn explain(sandbox: &Sandbox, error: Error) -> Error {
+    let text = error.to_string();
+    let cause = text.lines().next().unwrap_or_default();
+    match sandbox.info().state {
+        SandboxState::Running if error.kind() != ErrorKind::GuestCrash => error,
+        _ => Error::new(error.kind(), cause, START_OVER),
+    }
+}
