@@ -59,13 +59,13 @@ def test_a_background_command_is_listed_and_killed(box):
 
 
 def test_a_pid_is_the_guests_own_and_takes_its_signals(box, folder):
-    script = f"trap 'echo caught; exit' TERM; touch {folder}/ready; sleep 600 & wait"
+    script = f"trap 'echo caught; exit 7' TERM; touch {folder}/ready; sleep 600 & wait"
     handle = box.commands.run(script, background=True)
     until(lambda: box.files.exists(f"{folder}/ready"))
     box.commands.run(f"kill -TERM {handle.pid}")
     with pytest.raises(CommandExitException) as ending:
         handle.wait()
-    assert (ending.value.stdout, ending.value.exit_code) == ("caught\n", 143)
+    assert (ending.value.stdout, ending.value.exit_code) == ("caught\n", 7)
 
 
 def test_stdin_is_sent_and_closed(box):

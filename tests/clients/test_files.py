@@ -132,4 +132,7 @@ def test_a_watch_can_describe_its_entries(box, folder):
     events.extend([] if is_async(box) else watch.get_new_events())
     until(lambda: events)
     watch.stop()
-    assert (events[0].entry.path, events[0].entry.type) == (f"{folder}/new", FileType.DIR)
+    assert (events[0].entry.path, events[0].entry.type) == (
+        f"{folder}/new",
+        FileType.DIR,
+    )

@@ -53,7 +53,7 @@ def test_an_unknown_template_is_refused(server, template):
         {"network": {"egress_proxy": {"address": "localhost:1"}}},
         {"network": {"mask_request_host": "localhost"}},
     ],
-    ids=str,
+    ids=["volume", "gateway", "deny", "headers", "proxy", "mask"],
 )
 def test_options_that_are_not_covered_say_so(sdk, options):
     with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
@@ -62,7 +62,7 @@ def test_options_that_are_not_covered_say_so(sdk, options):
 
 def test_calls_that_are_not_covered_say_so(box):
     with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
-        box.get_metrics()
+        box.create_snapshot(mode="filesystem")
     with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
         box.pause(mode="filesystem")
     assert box.is_running()

@@ -84,14 +84,33 @@ def test_a_paused_sandbox_resumes_with_its_processes(sdk, create):
     again = resumed.commands.connect(waiting.pid)
     resumed.commands.send_stdin(waiting.pid, "it\n")
     assert again.wait().stdout == "got it\n"
+    assert box.pause() and box.kill()
+    assert box.sandbox_id not in listed(sdk)
 
 
-def test_a_sandbox_can_pause_at_its_timeout_and_be_killed_so(sdk, create):
-    box = create(timeout=1, lifecycle={"on_timeout": "pause"})
+def test_a_timeout_can_pause_until_traffic_comes_or_the_retention_ends(sdk, create):
+    box = create(timeout=1, lifecycle={"on_timeout": "pause", "auto_resume": True})
     until(lambda: box.get_info().state == SandboxState.PAUSED)
-    assert box.kill()
+    assert box.commands.run("echo awake").stdout == "awake\n"
+    box.pause()
+    box.set_paused_retention(1)
+    until(lambda: box.sandbox_id not in listed(sdk))
     with pytest.raises(e2b.SandboxNotFoundException):
         box.connect()
+
+
+def test_a_repeated_create_gives_the_same_sandbox(create):
+    key = secrets.token_hex(8)
+    assert (
+        create(idempotency_key=key).sandbox_id == create(idempotency_key=key).sandbox_id
+    )
+
+
+def test_metrics_describe_the_guest(box):
+    [sample] = box.get_metrics()
+    assert sample.cpu_count == 1
+    assert 0 < sample.mem_used < sample.mem_total <= 512 << 20
+    assert sample.disk_used < sample.disk_total <= 4 << 30
 
 
 def test_snapshots_and_forks_start_as_copies_and_then_differ(sdk, create, request):

@@ -11,6 +11,7 @@ test('sandboxes are described, listed in pages, and ended by a kill or a timeout
   assert.deepEqual([info.templateId, info.state, info.metadata], ['base', 'running', metadata])
   assert.ok(Math.abs(info.endAt - info.startedAt - 300_000) <= 5000)
   assert.equal(first.sandboxDomain, 'localhost')
+  assert.equal((await first.getMetrics())[0].cpuCount, 1)
   const [paginator, pages] = [Sandbox.list({ query: { metadata }, limit: 1 }), []]
   while (paginator.hasNext) pages.push((await paginator.nextItems()).map((it) => it.sandboxId))
   assert.deepEqual(pages, [[second.sandboxId], [first.sandboxId]])
@@ -53,7 +54,7 @@ test('a wrong key is refused, and what is not covered says so', async (t) => {
   const [box, wrong] = [await create(t), { apiKey: `e2b_${'0'.repeat(40)}` }]
   await assert.rejects(Sandbox.create(wrong), AuthenticationError)
   await assert.rejects(Sandbox.kill(box.sandboxId, wrong), AuthenticationError)
-  await assert.rejects(box.getMetrics(), /not supported/)
+  await assert.rejects(box.pause({ mode: 'filesystem' }), /not supported/)
   await assert.rejects(Volume.create('volume'), /not supported/)
   await assert.rejects(Template.build(Template().fromTemplate('base'), 'built'), /not supported/)
   await assert.rejects(Sandbox.create({ network: { denyOut: ['127.0.0.2'] } }), /not supported/)
