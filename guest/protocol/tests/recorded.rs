@@ -1,14 +1,14 @@
-//! Snapshots keep their agent, so the bytes of version 1 must mean the same for ever. Never change the recording.
+//! Snapshots keep their agent, so the bytes of each version must mean the same for ever. Never change a recorded line.
 
 use std::fmt::Debug;
 
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
-use cinderbox_protocol::{Bytes, Exit, Failure, Reply, Request, Start, Status, TerminalSize, Wake};
+use cinderbox_protocol::{Bytes, Exit, Failure, Granted, Question, Reply, Request, Start, Status, TerminalSize, Wake};
 use minicbor::{Decode, Encode};
 
 /// One frame to a line: a label, and the bytes in hexadecimal.
-const RECORDING: &str = include_str!("version_1.txt");
+const RECORDING: &str = concat!(include_str!("version_1.txt"), include_str!("version_2.txt"));
 
 fn recorded(label: &str) -> Vec<Vec<u8>> {
     let lines = RECORDING.lines().filter_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
@@ -109,4 +109,29 @@ fn the_headers_of_raw_frames_are_as_recorded() {
     for (header, kind) in headers.into_iter().zip(kinds) {
         assert_eq!(frame::parse_header(header.try_into().unwrap(), frame::MAX_PAYLOAD).unwrap(), (kind, 0x010203));
     }
+}
+
+#[test]
+fn the_messages_for_the_network_and_workspaces_are_as_recorded() {
+    let network = Some(Granted { authority: Some(bytes(b"A")) });
+    let requests = [
+        Request::Wake(Wake { time_ns: 1, entropy: bytes(b""), hostname: String::new(), max_processes: None, network }),
+        Request::Network,
+        Request::Allow { id: 1 },
+        Request::Refuse { id: 2, notice: Some(3) },
+        Request::Carry { id: 4 },
+        Request::Reach { port: 80 },
+        Request::Drain,
+        Request::CopyOver { destination: bytes(b"/to"), owner: None },
+        Request::CopyOver { destination: bytes(b"/to"), owner: Some("ann".into()) },
+    ];
+    check("request-2", &requests);
+    let replies = [
+        Reply::Asked { id: 1, question: Question::Name("a".into()) },
+        Reply::Asked { id: 2, question: Question::Connect { host: "a".into(), port: 80 } },
+        Reply::Denied { notice: 3 },
+        Reply::Unsent,
+    ];
+    check("reply-2", &replies);
+    check("item-2", &[Item::Unwanted(300)]);
 }
