@@ -112,7 +112,11 @@ impl Forwarder<'_> {
             }
             _ => {}
         }
-        let masker = self.masker();
+        let masker = match &self.purpose {
+            // A proxy's error page may quote the request.
+            Purpose::Proxy(proxy) if reply.status().as_u16() >= 400 => Masker::new(proxy.encoded_login()),
+            _ => self.masker(),
+        };
         mask_headers(&masker, reply.headers_mut());
         let reason = reply.extensions_mut().remove::<ReasonPhrase>();
         if let Some(reason) = reason.and_then(|reason| ReasonPhrase::try_from(masker.whole(reason.as_bytes())).ok()) {

@@ -1,5 +1,7 @@
 //! Hides secrets in a stream, wherever its chunks are cut.
 
+use std::collections::BTreeSet;
+
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use memchr::memmem;
 
@@ -7,6 +9,8 @@ use memchr::memmem;
 #[derive(Clone, Default)]
 pub struct Masker {
     needles: Vec<Vec<u8>>,
+    /// What tokens and base64 are made of, and any other byte of a value. Sorted.
+    alphabet: Vec<u8>,
     /// The end of the stream so far that may begin a needle, as it came.
     tail: Vec<u8>,
     /// The end of `tail` that was not yet given out, masked.
@@ -26,7 +30,9 @@ impl Masker {
                 needles.extend((own.len() >= 4).then(|| own.to_vec()));
             }
         }
-        Self { needles, ..Self::default() }
+        let usual = (0..=u8::MAX).filter(|byte| byte.is_ascii_alphanumeric() || b"+-./=_".contains(byte));
+        let alphabet = BTreeSet::from_iter(usual.chain(needles.concat())).into_iter().collect();
+        Self { needles, alphabet, ..Self::default() }
     }
 
     /// Masks something that is no part of the stream.
@@ -42,12 +48,16 @@ impl Masker {
         self.needles.iter().any(|needle| memmem::find(text.as_bytes(), &needle.to_ascii_lowercase()).is_some())
     }
 
-    /// Returns all of the stream that is known to be safe. Only what may begin a secret is held back.
+    /// Returns all of the stream that is known to be safe. An unfinished word at its end is held back.
+    ///
+    /// That must not depend on whether the word begins a secret. The guest sees what is held, so with a server that
+    /// returns its uploads it could guess a secret one byte after the other.
     pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
         let raw = [&self.tail, chunk].concat();
         let mut masked = [&self.held, chunk].concat();
         self.overwrite(&raw, &mut masked);
-        let open = self.needles.iter().map(|needle| overlap(&raw, needle)).max().unwrap_or(0);
+        let most = self.needles.iter().map(|needle| needle.len() - 1).max().unwrap_or(0);
+        let open = raw.iter().rev().take(most).take_while(|byte| self.alphabet.binary_search(byte).is_ok()).count();
         self.tail = raw[raw.len() - open..].to_vec();
         self.held = masked.split_off(masked.len().saturating_sub(open));
         masked
@@ -75,8 +85,16 @@ impl Masker {
     }
 }
 
-/// The length of the longest end of `bytes` that begins `needle` and is not all of it.
-fn overlap(bytes: &[u8], needle: &[u8]) -> usize {
-    let end = &bytes[bytes.len().saturating_sub(needle.len() - 1)..];
-    memchr::memchr_iter(needle[0], end).find(|at| needle.starts_with(&end[*at..])).map_or(0, |at| end.len() - at)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_right_guess_at_the_start_of_a_secret_is_held_back_like_a_wrong_one() {
+        for guess in ["h", "x", "hunt", "hunx", "aHVu", "aHVx"] {
+            let mut masker = Masker::new([&b"hunter2"[..]]);
+            assert_eq!(masker.push(format!("a {guess}").as_bytes()), b"a ");
+            assert_eq!(masker.push(b"\n"), format!("{guess}\n").as_bytes());
+        }
+    }
 }

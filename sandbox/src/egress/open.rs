@@ -68,7 +68,9 @@ impl Egress {
     async fn dial(&self, mut route: Route) -> Result<Upstream, Cause> {
         let port = route.port;
         let proxy = match &route.target {
+            // To a proxy, these would mean its own machine.
             Target::Name(name) if name.is_loopback() => None,
+            Target::Address(address) if address.is_loopback() => None,
             target => Proxy::choose(&self.surroundings, target, port).map_err(Cause::Failed)?,
         };
         if let Some(proxy) = proxy {

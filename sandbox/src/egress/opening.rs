@@ -6,6 +6,8 @@ use crate::policy::Target;
 
 /// How many bytes are looked at.
 pub const MAX_LEN: usize = 64 << 10;
+/// Each costs a check against the rules, on the thread that all connections share.
+const MAX_HOSTS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
@@ -29,6 +31,9 @@ pub fn read(bytes: &[u8]) -> Opening {
         _ => request(bytes),
     };
     match opening {
+        Opening::Tls(hosts) | Opening::Http(hosts) if hosts.len() > MAX_HOSTS => {
+            Opening::Unreadable("its opening names too many hosts")
+        }
         Opening::Incomplete if bytes.len() == MAX_LEN => Opening::Unreadable("its opening is over the limit of 64 KiB"),
         Opening::Undecided if bytes.len() == MAX_LEN => Opening::Other,
         other => other,

@@ -68,6 +68,11 @@ impl Proxy {
         }
     }
 
+    /// The login as it is sent.
+    pub fn encoded_login(&self) -> Option<&[u8]> {
+        self.credentials.as_ref()?.as_bytes().strip_prefix(b"Basic ")?.split(|byte| *byte == b'=').next()
+    }
+
     pub fn refusal(&self, status: u16) -> String {
         let remedy = if status == 407 { "; give its login as http://USER:PASSWORD@HOST:PORT" } else { "" };
         format!("the proxy {} answered with status {status}{remedy}", self.host)

@@ -3,7 +3,8 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::HeaderMap;
 use hyper::header::{
-    ACCEPT_ENCODING, CONTENT_ENCODING, HOST, HeaderValue, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
+    ACCEPT_ENCODING, CONTENT_ENCODING, HOST, HeaderValue, IF_RANGE, RANGE, SEC_WEBSOCKET_EXTENSIONS, TE,
+    TRANSFER_ENCODING, UPGRADE,
 };
 use memchr::memmem;
 
@@ -39,6 +40,11 @@ impl Substitution {
                 *value = HeaderValue::from_bytes(&filled).map_err(|_| "a header cannot carry the secret")?;
                 value.set_sensitive(true);
             }
+        }
+        // A reply that repeats the secret could be fetched in pieces, none of which holds all of it.
+        if left < MAX_REPLACEMENTS {
+            headers.remove(RANGE);
+            headers.remove(IF_RANGE);
         }
         // Nothing can be masked in what is compressed, as HTTP/2's headers are.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));

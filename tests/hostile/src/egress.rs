@@ -71,9 +71,8 @@ fn request(input: &mut Input<'_>) -> Vec<u8> {
 pub fn masker(bytes: &[u8]) {
     let mut input = Input(bytes);
     // With few letters, values overlap themselves and each other. None of their base64 can be written in them.
-    let letters = |input: &mut Input<'_>| input.list(7, |input| input.pick(b"<<>"));
-    let values = input.list(3, letters);
-    let chunks = input.list(40, letters);
+    let values = input.list(3, |input| input.list(7, |input| input.pick(b"<<>")));
+    let chunks = input.list(40, |input| input.list(7, |input| input.pick(b"<<<<<<>>>\n")));
     let stream = chunks.concat();
     let mut expected = stream.clone();
     for value in &values {
@@ -85,6 +84,9 @@ pub fn masker(bytes: &[u8]) {
     for count in 1..=chunks.len() {
         let so_far = chunks[..count].concat();
         let held = &so_far[given[..count].concat().len()..];
-        assert!(held.is_empty() || values.iter().any(|value| value.len() > held.len() && value.starts_with(held)));
+        assert!(!held.contains(&b'\n') && held.len() < 10);
     }
+    // What is held back says nothing of how a secret begins.
+    let reversed: Vec<Vec<u8>> = values.iter().map(|value| value.iter().rev().copied().collect()).collect();
+    assert!(mask(&reversed, &chunks).iter().map(Vec::len).eq(given.iter().map(Vec::len)));
 }

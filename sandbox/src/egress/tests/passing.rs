@@ -91,6 +91,7 @@ fn an_http_request_must_name_an_allowed_host() {
     for (head, cause) in [
         ("GET / HTTP/1.1\r\nHost: a.test\r\n c.test\r\n\r\n".into(), "folded header"),
         ("GET http://a.test@c.test/ HTTP/1.1\r\n\r\n".into(), "no valid host"),
+        (format!("GET / HTTP/1.1\r\n{}\r\n", "Host: 127.0.0.1\r\n".repeat(9)), "too many hosts"),
         (format!("GET / HTTP/1.1\r\nA: {}\r\nHost: c.test\r\n\r\n", "a".repeat(70_000)), "over the limit"),
     ] {
         assert!(!door.exchange(head).contains("c.test"));

@@ -20,6 +20,8 @@ fn proxy(port: u16) -> u16 {
                     scope.spawn(|| (io::copy(&mut &server, &mut &stream), stream.shutdown(Shutdown::Write)));
                     let _ = (io::copy(&mut client, &mut &server), server.shutdown(Shutdown::Write));
                 });
+            } else if head.contains("/broken ") {
+                say(&mut client, reply("503 Broken", &head));
             } else {
                 say(&mut client, reply("200 OK", head.split_inclusive('\n').next().unwrap()));
             }
@@ -58,6 +60,8 @@ fn plain_http_goes_request_by_request_and_only_for_the_allowed_host() {
     assert_eq!(door.outcome().denial, None);
     let answer = door.exchange("GET / HTTP/1.1\r\nHost: a.invalid\r\n\r\nGET http://b.invalid/ HTTP/1.1\r\n\r\n");
     assert!(answer.contains("403 Forbidden") && !answer.contains("b.invalid"), "{answer}");
+    let page = stdout(door.curl(setup.path("root.pem")).arg("http://a.invalid/broken"));
+    assert!(page.contains(": Basic **********==\r\n"), "{page}");
 }
 
 #[test]
@@ -69,7 +73,9 @@ fn the_proxy_hears_of_no_denied_name_and_of_none_that_leads_inside() {
         door.exchange("");
         assert!(door.denial().starts_with("denied"));
     }
-    assert_eq!(setup.door("localhost:*", "host.cinderbox.internal", echo_server()).exchange("direct"), "direct");
+    for host in ["host.cinderbox.internal", "127.0.0.1"] {
+        assert_eq!(setup.door("localhost:*", host, echo_server()).exchange("direct"), "direct");
+    }
     proxy.check();
 }
 

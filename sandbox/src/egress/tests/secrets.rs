@@ -90,6 +90,16 @@ fn the_server_gets_the_value_on_every_request_and_the_client_never() {
 }
 
 #[test]
+fn only_a_request_without_the_secret_may_ask_for_a_range() {
+    let api = Api::echoing();
+    let mut plain = api.door.curl(api.setup.path("authority/certificate.pem"));
+    for (curl, expected) in [(&mut api.curl(), None), (plain.arg(api.url()), Some("bytes=3-5"))] {
+        stdout(curl.args(["-r", "3-5"]));
+        assert_eq!(header(&api.heads.try_recv().unwrap(), "range"), expected);
+    }
+}
+
+#[test]
 fn a_large_request_body_arrives_unchanged_and_a_reply_may_end_with_the_connection() {
     let api = Api::new(|tls, head| {
         let mut body = vec![0; header(head, "content-length").unwrap().parse().unwrap()];
