@@ -12,6 +12,9 @@ use crate::trace::Measurements;
 use crate::vm::Vm;
 use crate::{Error, ErrorKind, Port, Report, Result, Usage};
 
+/// A second Ctrl-C that was meant for the command must not cost its changes, which are usually read by then.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+
 pub trait Link: Send + Sync {
     /// A new connection to the agent, with a deadline for its first answer.
     fn connect(&self) -> Result<Connection>;
@@ -26,6 +29,8 @@ pub trait Link: Send + Sync {
     fn usage(&self) -> Option<Usage>;
     /// Does what is left to do when a command has ended with `report`.
     fn conclude(&self, _report: &mut Report) {}
+    /// Ends a `conclude` that is under way, unless it is done soon.
+    fn interrupt_conclusion(&self) {}
     /// Takes what the monitor measured of its start. Only that of a traced run measures anything.
     fn measurements(&self) -> Measurements {
         Measurements::default()
@@ -63,6 +68,12 @@ impl Link for Vm {
 
     fn conclude(&self, report: &mut Report) {
         self.workspace.get().inspect(|workspace| workspace.conclude(self, report));
+    }
+
+    fn interrupt_conclusion(&self) {
+        if self.workspace.get().is_some_and(|workspace| workspace.is_fetching_after(LAST_CHANCE)) {
+            self.monitor.end(Error::new(ErrorKind::Limit, "a signal came while they were read", ""));
+        }
     }
 
     fn measurements(&self) -> Measurements {

@@ -41,7 +41,8 @@ pub struct Process {
 
 type Witness = Box<dyn FnOnce(&Report) + Send + Sync>;
 
-/// Signals and resizes a process, from any thread. Once the process has ended, it does nothing.
+/// Signals and resizes a process, from any thread. Once the process has ended, it does nothing, except that a
+/// signal to quit gives up on the changes for [`Options::apply`](crate::Options::apply) if they take 5 s more to read.
 #[derive(Clone)]
 pub struct Control {
     link: Weak<dyn Link>,
@@ -295,12 +296,12 @@ impl Timer {
 impl Control {
     /// Sends `signal`, by its Linux number, to the command.
     pub fn signal(&self, signal: i32) -> Result<()> {
-        self.ask(|id| Request::Signal { id, signal, group: false })
+        self.send(signal, false)
     }
 
     /// Sends `signal` to the command's whole process group, as a terminal does.
     pub fn signal_group(&self, signal: i32) -> Result<()> {
-        self.ask(|id| Request::Signal { id, signal, group: true })
+        self.send(signal, true)
     }
 
     /// Kills the command and all that it started. A guest that does not confirm this is ended.
@@ -312,6 +313,13 @@ impl Control {
 
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         self.ask(|id| Request::Resize { id, size: size.into() })
+    }
+
+    fn send(&self, signal: i32, group: bool) -> Result<()> {
+        if matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGTERM) {
+            self.link.upgrade().inspect(|link| link.interrupt_conclusion());
+        }
+        self.ask(|id| Request::Signal { id, signal, group })
     }
 
     fn ask(&self, request: impl FnOnce(u64) -> Request) -> Result<()> {

@@ -1,11 +1,13 @@
 //! `--workspace`, `diff` and `apply`.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Home, Scratch, sh};
+use crate::harness::{Home, Scratch, python, sh, wait_until};
 
 /// Runs `script` on the host, in `folder`.
 #[track_caller]
@@ -62,12 +64,30 @@ fn the_work_of_a_run_that_fails_times_out_or_conflicts_is_saved() {
         job.expect_line("ready");
         project.file("a", "host\n");
         if status == 125 {
-            job.signal(rustix::process::Signal::USR1);
+            job.signal(Signal::USR1);
         }
         let outcome = job.finish();
         let saved = outcome.exited(status).said(cause).stderr.rsplit_once("saved in ").unwrap().1.trim();
         assert_eq!(host(&project, &format!("cat * {saved}/files/*; rm -r {saved}")), "host\nguest\nguest\n");
     }
+}
+
+#[test]
+fn an_interrupt_ends_a_run_whose_changes_do_not_come() {
+    let project = Scratch::new();
+    let program =
+        "import os; open('0', 'wb').write(b'a' * 2**23); [os.link('0', str(n)) for n in range(1, 500)]; print()";
+    let mut job = python(&["--workspace", &project.path(""), "--apply"], program).spawn();
+    job.expect_line("");
+    let (monitor, mut processes) = (job.monitor(), job.processes().into_iter());
+    let supervisor = processes.find(|process| process.name == "cinderbox").unwrap();
+    let is_spool =
+        |file: &PathBuf| file.starts_with(Home::shared().root()) && file.to_string_lossy().ends_with("(deleted)");
+    wait_until("the changes are being read", || supervisor.open_files().iter().any(is_spool));
+    monitor.signal(Signal::STOP);
+    job.signal(Signal::INT);
+    job.finish().exited(125).said("changes are lost: a signal came");
+    assert_eq!(host(&project, "ls"), "");
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use super::baseline::Baseline;
 use super::fetch::Fetched;
@@ -18,6 +19,9 @@ use crate::{Command, Ending, Error, Options, Report, Result, Store, host, lock};
 pub struct Transient {
     workspace: Workspace,
     baseline: Mutex<Baseline>,
+    /// The command has ended, and its changes are being read.
+    is_fetching: Mutex<bool>,
+    fetched: Condvar,
     /// Whether the changes are wanted, so that the guest must outlive its command.
     pub applies: bool,
 }
@@ -34,7 +38,7 @@ pub fn starting_there<'a>(options: &Options, command: &'a Command) -> Result<Cow
 impl Transient {
     pub fn new(store: &Store, root: &Path, room: u64, applies: bool) -> Self {
         let workspace = Workspace { store: store.clone(), root: root.into(), room };
-        Self { workspace, baseline: Mutex::default(), applies }
+        Self { workspace, baseline: Mutex::default(), is_fetching: Mutex::default(), fetched: Condvar::new(), applies }
     }
 
     pub fn root(&self) -> &Path {
@@ -55,7 +59,7 @@ impl Transient {
             Ending::CpuTimeLimit | Ending::GuestCrash | Ending::GuestShutdown => {
                 Some("the workspace's changes ended with the guest".into())
             }
-            _ => match self.workspace.fetch(link, baseline) {
+            _ => match self.fetch(link, baseline) {
                 Ok(fetched) => self.workspace.settle(&fetched, baseline, report.status == 0, &mut applied),
                 Err(error) => Some(error.prefixed("the workspace's changes are lost").to_string()),
             },
@@ -66,6 +70,20 @@ impl Transient {
             (report.status, report.ending) = (125, Ending::Failure);
         }
         report.message = Some(report.message.take().map(|message| message + "\n  ").unwrap_or_default() + &trouble);
+    }
+
+    /// Waits up to `time` for a reading of the changes to end, and says whether it is still going on.
+    pub fn is_fetching_after(&self, time: Duration) -> bool {
+        let waited = self.fetched.wait_timeout_while(lock(&self.is_fetching), time, |is_fetching| *is_fetching);
+        *waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    fn fetch(&self, link: &dyn Link, baseline: &Baseline) -> Result<Fetched> {
+        *lock(&self.is_fetching) = true;
+        let fetched = self.workspace.fetch(link, baseline);
+        *lock(&self.is_fetching) = false;
+        self.fetched.notify_all();
+        fetched
     }
 }
 
