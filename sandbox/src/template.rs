@@ -12,13 +12,14 @@ use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE
 use rustix::mm;
 
 use crate::error::Context;
+use crate::gateway::Gateway;
 use crate::link::Link;
 use crate::options::{Limits, Watch};
 use crate::staging::{self, Staging};
 use crate::start::{self, HOSTNAME};
 use crate::store::{create_folder, entries, link, open_lock};
 use crate::vm::{self, Source, Vm};
-use crate::{Command, Ending, Error, ErrorKind, Options, Process, Report, Result, Store, host, image};
+use crate::{Command, Ending, Error, ErrorKind, Grants, Options, Process, Report, Result, Store, host, image};
 
 /// Programs that the template has run, so that they are in its page cache, each with a working set of its own.
 /// An image may lack any of them.
@@ -132,6 +133,10 @@ impl<'a> Template<'a> {
         let mut agent = vm.connect()?;
         agent.send([prepare_trust]).and_then(|()| agent.reply()).map_err(|symptom| vm.explain(&symptom))?;
         drop(agent);
+        // It denies everything, so that a program that tries the network does not wait. It is not the guest's own,
+        // which would end with the first program.
+        let gateway = Gateway::new(self.store, &Grants::default(), vm.monitor.patience())?;
+        gateway.attend(&vm);
         let mut programs = Vec::new();
         for argv in PROGRAMS {
             match warm(argv) {
@@ -143,6 +148,7 @@ impl<'a> Template<'a> {
         if !programs.is_empty() {
             warm(FLUSH)?;
         }
+        gateway.finish();
         std::thread::sleep(SETTLING_TIME);
 
         self.options.progress("building the template: saving it");
@@ -154,6 +160,7 @@ impl<'a> Template<'a> {
     /// Restores the template in `folder`, runs `argv`, and notes the pages that this touched.
     fn record(&self, folder: &Path, argv: &[&str]) -> Result<WorkingSet> {
         let vm = self.launch(Source::Restore(Snapshot::open(folder)?.into(), None))?;
+        Gateway::open(self.store, &Grants::default(), &vm)?;
         let mut process = start::first_command(vm.clone(), &self.command(argv), [Instant::now(); 2])?;
         finish(&vm, &mut process)?;
         Ok(WorkingSet { program: argv[0].into(), ..vm.touched()? })

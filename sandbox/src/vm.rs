@@ -73,7 +73,7 @@ pub struct Vm {
     pub booted: bool,
     /// Set for a `run` that has one.
     pub workspace: OnceLock<Transient>,
-    /// A guest that becomes a template has none.
+    /// Unset in a guest that becomes a template.
     pub gateway: OnceLock<Arc<Gateway>>,
     store: Store,
     /// What the guest was last saved as or restored from. Saves take turns on its lock.

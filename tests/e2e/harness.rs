@@ -14,6 +14,8 @@ mod call;
 mod guest;
 #[path = "harness/home.rs"]
 mod home;
+#[path = "../fixtures/https.rs"]
+pub mod https;
 #[path = "harness/network.rs"]
 pub mod network;
 #[path = "harness/processes.rs"]

@@ -8,8 +8,10 @@ use std::sync::mpsc;
 use cinderbox_sandbox::Store;
 use serde_json::{Value, json};
 
-use crate::harness::network::{Certificate, Server, isolated};
+use crate::harness::https::certify;
+use crate::harness::network::{Server, isolated};
 use crate::harness::{Guest, Home, Scratch, assert_same_bytes, noise, python, run, sh, wait_until};
+use crate::oci::{Layer, tool};
 
 /// `ask` says what becomes of a line that is sent to an echo server.
 const ASK: &str = "import socket
@@ -45,15 +47,15 @@ fn curl_git_and_pip_work_through_a_rule_with_and_without_tls() {
         echo '<a href=\"/tiny-1-py3-none-any.whl\">tiny</a>' > /site/simple/tiny/index.html
         git update-server-info; mv .git /site/repo";
     isolated(|resolver| {
-        let (home, scratch, certificate) = (Home::shared(), Scratch::new(), Certificate::new(&["site.test"]));
-        let _servers = [(80, None), (443, Some(&certificate))].map(|(port, certificate)| {
+        let (home, scratch, (authority, tls)) = (Home::shared(), Scratch::new(), certify("site.test"));
+        let _servers = [(80, None), (443, Some(tls))].map(|(port, tls)| {
             let root = scratch.path("site");
-            Server::web(port, certificate, move |head| {
+            Server::web(port, tls, move |head| {
                 let path = format!("{root}{}", head.split([' ', '?']).nth(1)?);
                 fs::read(&path).or_else(|_| fs::read(path + "index.html")).ok()
             })
         });
-        let authority = format!("AUTHORITY={}", certificate.authority);
+        let authority = format!("AUTHORITY={authority}");
         let guest = home.create(&["--allow", "site.test", "--allow", "127.0.0.1", "-e", &authority]);
         guest.sh(PUBLISH);
         home.cinderbox(&["cp", &format!("{}:/site", guest.name), &scratch.path("site")]).ok();
@@ -240,4 +242,24 @@ fn only_a_sandbox_with_a_secret_gets_its_placeholder_and_the_authority() {
     assert_eq!(fork.inspect()["grants"]["secrets"], json!(["TOKEN@a.test:443"]));
     guest.save("s");
     assert_eq!(extra_authorities(home.sh(&["--from", "s"], SHOW).ok(), false), 0);
+}
+
+#[test]
+fn an_image_of_one_musl_program_has_names_and_a_workspace_and_its_warm_up_is_denied() {
+    isolated(|resolver| {
+        let (home, scratch, server) = (Home::without_templates(), Scratch::new(), Server::echo(7000));
+        let (source, client) = (scratch.file("client.c", include_str!("../fixtures/client.c")), scratch.path("client"));
+        tool("musl-gcc", &["-static", &source, "-o", &client]);
+        // Under this name, it also warms the template.
+        let root = Layer::new().file("bin/true", fs::read(client).unwrap());
+        let root = root.entry(tar::EntryType::Symlink, "etc/resolv.conf", b"../run/absent/resolv.conf", |_| {});
+        home.cinderbox(&["image", "import", "-", "default"]).input(root.bytes()).finish().exited(0);
+
+        let project = Scratch::new();
+        project.file("question", "hello");
+        let options = ["--allow=a.test:7000", "--allow=127.0.0.1:7000", "--apply", "--workspace", &project.path("")];
+        home.run(&options, &["true"]).ok();
+        assert_eq!(fs::read_to_string(project.path("answer")).unwrap(), "hello");
+        assert_eq!((resolver.names(), server.connections()), (vec!["a.test".to_owned()], 1));
+    });
 }

@@ -1,8 +1,5 @@
 //! Secrets, which a guest uses and never holds, and policy files.
 
-#[path = "../fixtures/https.rs"]
-mod https;
-
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
@@ -11,7 +8,7 @@ use std::sync::mpsc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Pid;
 
-use self::https::{header, read_head, reply, say, serve_tls};
+use crate::harness::https::{header, read_head, reply, say, serve_tls};
 use crate::harness::{Call, Home, Scratch, sh};
 
 const HOST: &str = "host.cinderbox.internal";

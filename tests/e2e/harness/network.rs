@@ -1,6 +1,6 @@
 //! A private network for one test, with a resolver and servers on its loopback.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::process::Command;
@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{env, thread};
 
-use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use super::Scratch;
+use super::https::read_head;
 
 const INSIDE: &str = "CINDERBOX_TEST_IS_ISOLATED";
 
@@ -105,13 +105,12 @@ impl Server {
         Self::start(port, |stream| io::copy(&mut &stream, &mut &stream).map(drop))
     }
 
-    /// HTTP, or HTTPS with a `certificate`. `respond` gets the head of a request, and gives the body unless it is a 404.
+    /// HTTP, or HTTPS with `tls`. `respond` gets the head of a request, and gives the body unless it is a 404.
     pub fn web(
         port: u16,
-        certificate: Option<&Certificate>,
+        tls: Option<Arc<ServerConfig>>,
         respond: impl Fn(&str) -> Option<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
-        let tls = certificate.map(|certificate| Arc::clone(&certificate.config));
         Self::start(port, move |mut stream| {
             let Some(tls) = &tls else { return exchange(&mut stream, &respond) };
             let mut stream = StreamOwned::new(ServerConnection::new(Arc::clone(tls)).unwrap(), stream);
@@ -127,43 +126,8 @@ impl Server {
 }
 
 fn exchange(stream: &mut (impl Read + Write), respond: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<()> {
-    let (mut head, mut reader) = (String::new(), BufReader::new(&mut *stream));
-    while !head.ends_with("\r\n\r\n") {
-        if reader.read_line(&mut head)? == 0 {
-            return Ok(());
-        }
-    }
+    let Some(head) = read_head(&mut BufReader::new(&mut *stream)) else { return Ok(()) };
     let (status, body) = respond(&head).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
     let fields = format!("Content-Type: text/html\r\nContent-Length: {}\r\nConnection: close", body.len());
     stream.write_all(&[format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n").into_bytes(), body].concat())
-}
-
-/// A server's certificate, from an authority of its own.
-pub struct Certificate {
-    /// What a client has to trust, as PEM.
-    pub authority: String,
-    config: Arc<ServerConfig>,
-}
-
-impl Certificate {
-    pub fn new(names: &[&str]) -> Self {
-        let mut params = rcgen::CertificateParams::default();
-        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-        params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-        let [authority_key, key] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap());
-        let authority = params.self_signed(&authority_key).unwrap();
-        let leaf = rcgen::CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
-        let leaf = leaf.signed_by(&key, &rcgen::Issuer::new(params, authority_key)).unwrap();
-        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
-        let config = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| {
-                let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-                builder.with_no_client_auth().with_single_cert(vec![leaf.der().clone()], key.into())
-            });
-        let text = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, authority.der());
-        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        let authority = format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
-        Self { authority, config: config.unwrap().into() }
-    }
 }
