@@ -59,14 +59,16 @@ fn curl_git_and_pip_work_through_a_rule_with_and_without_tls() {
         let guest = home.create(&["--allow", "site.test", "--allow", "127.0.0.1", "-e", &authority]);
         guest.sh(PUBLISH);
         home.cinderbox(&["cp", &format!("{}:/site", guest.name), &scratch.path("site")]).ok();
-        let fetched = guest.sh("echo \"$AUTHORITY\" > /ca; export CURL_CA_BUNDLE=/ca GIT_SSL_CAINFO=/ca PIP_CERT=/ca
+        let fetched = guest.sh("echo \"$AUTHORITY\" > /ca; export CURL_CA_BUNDLE=/ca GIT_SSL_CAINFO=/ca
             for scheme in http https; do
                 curl -sSf $scheme://SITE.test/simple/tiny/ | grep -c whl
                 git clone -q $scheme://site.test/repo /$scheme; cat /$scheme/tiny.py
-            done
+            done");
+        assert_eq!(fetched, "1\nprint(42)\n1\nprint(42)\n");
+        let installed = guest.sh("export PIP_CERT=/ca
             pip install -q --root-user-action ignore --disable-pip-version-check -i https://site.test/simple tiny
             python3 -m tiny; getent ahostsv4 site.test | grep -c '^198.18.0.1 *STREAM'");
-        assert_eq!(fetched, "1\nprint(42)\n1\nprint(42)\n42\n1\n");
+        assert_eq!(installed, "42\n1\n");
         assert_eq!(resolver.names(), ["site.test"]);
     });
 }
