@@ -74,6 +74,7 @@ pub fn with_bar<T>(work: impl FnOnce(ImageOptions, &ProgressBar) -> Result<T>) -
     let shown = bar.clone();
     options.on_progress(move |progress| {
         let (step, done) = match progress.downloaded_bytes {
+            _ if progress.uploaded_bytes > 0 => ("uploading", progress.uploaded_bytes),
             bytes if bytes > 0 && Some(bytes) < progress.total_bytes => ("downloading", bytes),
             _ => ("converting", progress.converted_bytes),
         };

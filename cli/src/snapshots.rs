@@ -12,7 +12,7 @@ use clap::Subcommand;
 use rustix::fs::{AtFlags, CWD};
 
 use crate::arguments::Format;
-use crate::output;
+use crate::{images, output};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -41,6 +41,26 @@ pub enum Action {
     Export { snap: String, file: PathBuf },
     /// Check an exported file, or - for standard input, and store it as a snapshot
     Import { file: PathBuf, snap: String },
+    /// Send a snapshot and its image to an OCI registry, and print its name by digest
+    Push {
+        snap: String,
+        /// [HOST[:PORT]/]NAME[:TAG]
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Use no TLS; a registry on loopback does not need this
+        #[arg(long)]
+        plain_http: bool,
+    },
+    /// Get a snapshot from an OCI registry, unless SNAP is that snapshot already
+    Pull {
+        /// [HOST[:PORT]/]NAME[:TAG][@DIGEST]
+        #[arg(value_name = "REF")]
+        reference: String,
+        snap: String,
+        /// Use no TLS; a registry on loopback does not need this
+        #[arg(long)]
+        plain_http: bool,
+    },
 }
 
 pub fn perform(action: Action) -> Result<u8> {
@@ -62,6 +82,14 @@ pub fn perform(action: Action) -> Result<u8> {
                 File::open(&file).map_err(|error| Error::io(format_args!("open {}", file.display()), &error))?;
             store.import_snapshot(opened, &snap)?;
         }
+        Action::Push { snap, reference, plain_http } => output::print(images::with_bar(|mut options, _| {
+            options.plain_http = plain_http;
+            store.push_snapshot(&snap, &reference, &options)
+        })?)?,
+        Action::Pull { reference, snap, plain_http } => images::with_bar(|mut options, _| {
+            options.plain_http = plain_http;
+            store.pull_snapshot(&reference, &snap, &options)
+        })?,
     }
     Ok(0)
 }

@@ -14,8 +14,8 @@ use crate::{Error, Result, Store, snapshots, vm};
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 /// Most of an export is the image, which higher levels shrink little more in several times as long.
-const LEVEL: i32 = 1;
-const MAX_IMAGE: u64 = 256 << 30;
+pub const LEVEL: i32 = 1;
+pub const MAX_IMAGE: u64 = 256 << 30;
 
 impl Store {
     /// Writes the snapshot `name` and its image to `to`, for [`import_snapshot`](Self::import_snapshot) in any store.
@@ -86,7 +86,7 @@ fn unpack(mut from: impl Read, folder: &Path) -> cinderbox_snapshot::Result<Mani
 }
 
 /// Zeros become holes, so that a small export cannot fill the disk with them.
-fn extract(from: &mut impl Read, len: u64, to: File) -> cinderbox_snapshot::Result<()> {
+pub fn extract(from: &mut impl Read, len: u64, to: File) -> cinderbox_snapshot::Result<()> {
     const CHUNK: usize = 256 << 10;
     let (mut buffer, zeros) = (vec![0; CHUNK], vec![0; CHUNK]);
     for at in (0..len).step_by(CHUNK) {
@@ -100,7 +100,7 @@ fn extract(from: &mut impl Read, len: u64, to: File) -> cinderbox_snapshot::Resu
 }
 
 /// What an error while decompressing says of the export.
-fn damage(error: io::Error) -> Damage {
+pub fn damage(error: io::Error) -> Damage {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => Damage::Truncated("the file ends too soon".into()),
         _ if error.raw_os_error().is_some() => Damage::Io(error),

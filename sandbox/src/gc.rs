@@ -18,7 +18,7 @@ impl Store {
     /// Removes this host's dead sandboxes, old templates, and what interrupted commands left behind.
     pub fn collect_garbage(&self) -> Result<Collected> {
         let leftovers = staging::sweep(self)? + image::remove_unused(self)? + template::remove_old(self)?;
-        let leftovers = leftovers + crate::carried::remove_old(self)?;
+        let leftovers = leftovers + crate::carried::remove_old(self)? + crate::transfer::remove_unused_notes(self)?;
         Ok(Collected { sandboxes: self.remove_dead_sandboxes()?, leftovers })
     }
 }

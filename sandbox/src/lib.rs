@@ -54,6 +54,7 @@ mod text;
 #[doc(hidden)]
 pub mod text_file;
 mod trace;
+mod transfer;
 #[doc(hidden)]
 pub mod units;
 mod vm;

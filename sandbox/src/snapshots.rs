@@ -106,7 +106,7 @@ pub fn publish(staging: &Staging, target: &Path, name: &str) -> Result<()> {
     staging::sync(root).on("write to", root)
 }
 
-fn folder(store: &Store, name: &str) -> Result<PathBuf> {
+pub fn folder(store: &Store, name: &str) -> Result<PathBuf> {
     check_name("snapshot", name)?;
     Ok(store.root().join("snapshots").join(name))
 }

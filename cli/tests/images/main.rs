@@ -1,4 +1,5 @@
-//! Pulling and importing images, which needs no guest. `scripts/test` installs the tools that these tests use.
+//! Pulling and importing images, and pushing and pulling snapshots, which needs no guest.
+//! `scripts/test` installs the tools that these tests use.
 
 mod faults;
 mod harness;
@@ -8,3 +9,4 @@ mod import;
 mod oci;
 mod pull;
 mod signing_in;
+mod snapshots;

@@ -1,6 +1,7 @@
 //! Content digests.
 
 use std::fmt::{self, Display, Write};
+use std::io::{self, Read};
 
 use ring::digest::{Algorithm, Context, SHA256, SHA512};
 
@@ -28,6 +29,17 @@ impl Digest {
     /// The SHA-256 of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Self::from_hash(ring::digest::digest(&SHA256, bytes))
+    }
+
+    /// The SHA-256 of all that `input` holds.
+    pub fn of_stream(mut input: impl Read) -> io::Result<Self> {
+        let (mut hasher, mut buffer) = (Context::new(&SHA256), vec![0; super::stream::CHUNK]);
+        loop {
+            match input.read(&mut buffer)? {
+                0 => return Ok(Self::from_hash(hasher.finish())),
+                len => hasher.update(&buffer[..len]),
+            }
+        }
     }
 
     fn from_hash(hash: ring::digest::Digest) -> Self {

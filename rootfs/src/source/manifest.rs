@@ -44,6 +44,10 @@ impl Blob {
         Ok(Self { digest: Digest::parse(digest)?, size })
     }
 
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { digest: Digest::of(bytes), size: bytes.len() as u64 }
+    }
+
     /// Gets a small blob with `fetch`, and checks it.
     pub fn document(&self, what: &str, fetch: impl FnOnce(&Digest) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         if self.size > MAX_DOCUMENT {
@@ -77,7 +81,10 @@ impl Manifest {
     }
 
     fn parse(document: &[u8]) -> Result<Self> {
-        let OciImageManifest { config, layers, .. } = parse("manifest", document)?;
+        let OciImageManifest { config, layers, artifact_type, .. } = parse("manifest", document)?;
+        if artifact_type.is_some_and(|kind| kind.starts_with(super::artifact::FAMILY)) {
+            return Err(invalid("it is a snapshot, not an image", "get it with `cinderbox snapshot pull`"));
+        }
         let is_config =
             [oci::IMAGE_CONFIG_MEDIA_TYPE, oci::IMAGE_DOCKER_CONFIG_MEDIA_TYPE].contains(&&*config.media_type);
         let mut kinds = layers.iter().map(|layer| &layer.media_type);

@@ -1,6 +1,7 @@
 //! Where images come from: registries, layouts, archives and folders.
 
 mod archive;
+pub mod artifact;
 mod config;
 mod digest;
 mod import;
@@ -21,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use config::Config;
 pub use digest::Digest;
 pub use import::{Imported, import_path, import_stream};
+pub use manifest::Blob;
 pub use pull::Remote;
 pub use reference::Reference;
 

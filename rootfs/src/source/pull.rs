@@ -22,14 +22,18 @@ pub struct Remote {
     runtime: Runtime,
 }
 
+pub(super) fn runtime() -> Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| {
+        Error::new(ErrorKind::Host, format!("cannot use the network: {}", words(&error)), "raise `ulimit -n`")
+    })
+}
+
 impl Remote {
     /// Finds the manifest that `reference` stands for now.
     pub fn resolve(reference: &Reference, settings: Settings) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| {
-            Error::new(ErrorKind::Host, format!("cannot use the network: {}", words(&error)), "raise `ulimit -n`")
-        })?;
+        let runtime = runtime()?;
         let registry = runtime.block_on(Registry::connect(reference, settings))?;
-        let name = reference.digest.as_ref().map_or_else(|| reference.tag.clone(), Digest::to_string);
+        let name = reference.manifest_name();
         let fetch = |name: &str| runtime.block_on(registry.manifest(name, &super::manifest::MEDIA_TYPES));
         let manifest = Manifest::resolve(fetch(&name)?, |digest| fetch(&digest.to_string()))?;
         Ok(Self { registry, manifest, runtime })

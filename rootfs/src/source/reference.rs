@@ -40,6 +40,11 @@ impl Reference {
         Ok(Self { registry, repository: format!("{library}{path}"), tag: tag.into(), digest })
     }
 
+    /// The digest, or else the tag.
+    pub(super) fn manifest_name(&self) -> String {
+        self.digest.as_ref().map_or_else(|| self.tag.clone(), Digest::to_string)
+    }
+
     /// Where its registry answers.
     pub(super) fn server(&self) -> &str {
         if self.registry == DOCKER_HUB { "registry-1.docker.io" } else { &self.registry }

@@ -17,30 +17,45 @@ use crate::staging::{self, Staging};
 use crate::store::open_lock;
 use crate::{Error, ErrorKind, Options, Result, Store, format_size};
 
-/// How an image is pulled or imported. Begin with `ImageOptions::default()` and set what you need.
+/// How an image is pulled or imported, or a snapshot pushed or pulled.
+///
+/// Begin with `ImageOptions::default()` and set what you need.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ImageOptions {
-    /// Pull without TLS. A registry on loopback does not need this.
+    /// Use no TLS. A registry on loopback does not need this.
     pub plain_http: bool,
     listener: Option<Arc<dyn Fn(ImageProgress) + Send + Sync>>,
 }
 
-/// How far a pull or an import is.
+/// How far a pull, an import or a push is.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ImageProgress {
     /// Stays 0 for an import.
     pub downloaded_bytes: u64,
     pub converted_bytes: u64,
-    /// Where both end. That of a root tarball or folder is not known.
+    /// Stays 0 but for a push, which first converts and then uploads.
+    pub uploaded_bytes: u64,
+    /// Where they end. That of a root tarball or folder is not known, nor that of a push until it uploads.
     pub total_bytes: Option<u64>,
+}
+
+impl ImageProgress {
+    pub(crate) const NONE: Self =
+        Self { downloaded_bytes: 0, converted_bytes: 0, uploaded_bytes: 0, total_bytes: None };
 }
 
 impl ImageOptions {
     /// Tells `listener` of each advance: often, and from several threads.
     pub fn on_progress(&mut self, listener: impl Fn(ImageProgress) + Send + Sync + 'static) {
         self.listener = Some(Arc::new(listener));
+    }
+
+    pub(crate) fn report(&self, progress: ImageProgress) {
+        if let Some(listener) = &self.listener {
+            listener(progress);
+        }
     }
 
     pub(crate) fn registry_settings(&self) -> registry::Settings {
@@ -111,7 +126,7 @@ pub fn find_or_pull(store: &Store, options: &Options) -> Result<PathBuf> {
     let step = format!("pulling {name}");
     options.progress(&step);
     let (mut pull, options) = (ImageOptions::default(), options.clone());
-    pull.on_progress(move |ImageProgress { downloaded_bytes, converted_bytes, total_bytes }| {
+    pull.on_progress(move |ImageProgress { downloaded_bytes, converted_bytes, total_bytes, .. }| {
         let [downloaded, converted, total] =
             [downloaded_bytes, converted_bytes, total_bytes.unwrap_or(0)].map(format_size);
         options.progress(&format!("{step}: {downloaded} of {total} downloaded, {converted} converted"));
@@ -135,7 +150,7 @@ fn pull(store: &Store, reference: &Reference, name: &str, options: &ImageOptions
 }
 
 /// A pull starts an async runtime, which it cannot do on a thread that belongs to the caller's.
-pub fn outside_any_runtime(pull: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+pub fn outside_any_runtime<T: Send>(pull: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     thread::scope(|scope| {
         let puller = thread::Builder::new().name("pull".into()).spawn_scoped(scope, pull).to("start a thread")?;
         puller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -175,10 +190,8 @@ pub fn convert(
     let staging = Staging::new(store)?;
     let (folder, path) = (staging.path(), staging.path().join(IMAGE_FILE));
     let mut builder = Builder::new(File::create_new(&path).on("create", &path)?);
-    let report = |source::Progress { downloaded, converted, total }| {
-        if let Some(listener) = &options.listener {
-            listener(ImageProgress { downloaded_bytes: downloaded, converted_bytes: converted, total_bytes: total });
-        }
+    let report = |source::Progress { downloaded: downloaded_bytes, converted: converted_bytes, total: total_bytes }| {
+        options.report(ImageProgress { downloaded_bytes, converted_bytes, total_bytes, uploaded_bytes: 0 });
     };
     let Imported { config, digest } = fill(&mut builder, &Work::new(&folder, &report))?;
     builder.finish()?;
@@ -190,10 +203,10 @@ pub fn convert(
 }
 
 /// Makes pulls of one name take turns, so that only the first downloads. Nothing breaks if a sweep removes its file.
-struct Turn(PathBuf, #[expect(dead_code, reason = "closing it ends the turn")] File);
+pub struct Turn(PathBuf, #[expect(dead_code, reason = "closing it ends the turn")] File);
 
 impl Turn {
-    fn wait(store: &Store, name: &str) -> Result<Self> {
+    pub fn wait(store: &Store, name: &str) -> Result<Self> {
         let path = store.folder("tmp")?.join(Digest::of(name.as_bytes()).to_string().replace(':', "-"));
         let lock = open_lock(&path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", &path)?;
         Ok(Self(path, lock))

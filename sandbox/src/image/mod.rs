@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use cinderbox_rootfs::source::Reference;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
-pub use convert::{ImageOptions, ImageProgress, convert, find_or_pull, outside_any_runtime};
+pub use convert::{ImageOptions, ImageProgress, Turn, convert, find_or_pull, outside_any_runtime};
 pub use list::ImageInfo;
 
 use crate::error::Context;

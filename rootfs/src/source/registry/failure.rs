@@ -59,7 +59,7 @@ impl Registry {
         } else if error.is_builder() {
             lasting(format!("cannot follow {host}: {cause}"), "check the registry's set-up")
         } else if cause.contains("corrupt message") {
-            let remedy = "if you trust the network, use `cinderbox image pull --plain-http`";
+            let remedy = "if you trust the network, give --plain-http to `cinderbox image pull`, or to `snapshot push` or `pull`";
             lasting(format!("{host} does not speak TLS"), remedy)
         } else if error.is_connect() {
             let remedy = "check the image's name, the network and HTTPS_PROXY";

@@ -8,6 +8,7 @@ mod credentials;
 mod failure;
 mod fetch;
 mod transport;
+mod upload;
 
 use std::time::Duration;
 
@@ -44,6 +45,8 @@ impl Default for Settings {
 
 pub struct Registry {
     client: Client,
+    /// For a push's streams. The other client's patience would run out however well a long upload went.
+    uploader: Option<Client>,
     /// Ends in `/v2/`.
     base: Url,
     reference: Reference,
@@ -68,14 +71,15 @@ impl Registry {
         };
         let mut base = url(if settings.plain_http { "http" } else { "https" })?;
         let rule = Rule::new(&base, settings.plain_http);
-        let client = transport::client(rule, settings.patience)?;
+        let client = transport::client(rule, settings.patience, Some(settings.patience))?;
+        let uploader = settings.push.then(|| transport::client(rule, settings.patience, None)).transpose()?;
         // A registry on loopback may speak either. One with a bad certificate does speak TLS.
         if rule == Rule::Loopback
             && client.get(base.clone()).send().await.is_err_and(|error| !failure::is_about_certificate(&error))
         {
             base = url("http")?;
         }
-        Ok(Self { client, base, reference: reference.clone(), settings, rule, session: Mutex::default() })
+        Ok(Self { client, uploader, base, reference: reference.clone(), settings, rule, session: Mutex::default() })
     }
 
     /// The address of `path`, such as `blobs/uploads/`, in the repository.
@@ -123,7 +127,8 @@ impl Registry {
         for _ in 0..=MAX_REDIRECTS {
             self.rule.check(request.url())?;
             let copy = request.try_clone();
-            let response = self.client.execute(request).await.map_err(|error| self.broken(&error))?;
+            let client = self.uploader.as_ref().filter(|_| copy.is_none()).unwrap_or(&self.client);
+            let response = client.execute(request).await.map_err(|error| self.broken(&error))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             let target = location.and_then(|value| response.url().join(value.to_str().ok()?).ok());
             let Some((mut next, target)) = copy.zip(target) else { return Ok(response) };

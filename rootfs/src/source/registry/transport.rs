@@ -36,7 +36,7 @@ impl Rule {
             (scheme, _) => Err(Error::new(
                 ErrorKind::Denied,
                 format!("the registry points to {}://{}, which has no TLS", quoted(scheme), host_of(url)),
-                "if you trust the network, use `cinderbox image pull --plain-http`",
+                "if you trust the network, give --plain-http to `cinderbox image pull`, or to `snapshot push` or `pull`",
             )),
         }
     }
@@ -53,18 +53,20 @@ fn is_loopback(url: &Url) -> bool {
     host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
-/// It follows no redirect.
-pub fn client(rule: Rule, patience: Duration) -> Result<Client> {
+/// It follows no redirect. `silence` bounds the wait for an answer, and for each part of it.
+pub fn client(rule: Rule, patience: Duration, silence: Option<Duration>) -> Result<Client> {
     use_built_in_resolver();
     let localhost = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| SocketAddr::new(ip, 0));
     let mut builder = Client::builder()
         .tls_backend_preconfigured(tls()?)
         .user_agent(concat!("cinderbox/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(patience)
-        .read_timeout(patience)
         .redirect(Policy::none())
         .resolve_to_addrs("localhost", &localhost)
         .no_proxy();
+    if let Some(silence) = silence {
+        builder = builder.read_timeout(silence);
+    }
     let exceptions = proxy_exceptions(&variable("NO_PROXY").map(|(_, hosts)| hosts).unwrap_or_default());
     for (name, make) in [("HTTPS_PROXY", Proxy::https as fn(String) -> _), ("HTTP_PROXY", Proxy::http)] {
         let Some((name, address)) = variable(name).or_else(|| variable("ALL_PROXY")) else { continue };

@@ -1,0 +1,138 @@
+//! A snapshot in a registry, as an OCI artifact. `docs/snapshots.md` gives the format, which is a promise.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciDescriptor, OciImageManifest};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use super::registry::{Registry, Settings};
+use super::{Blob, Digest, Reference, invalid, manifest, parse, pull, quoted};
+use crate::{Error, Result};
+
+/// What the types of all versions begin with.
+pub(super) const FAMILY: &str = "application/vnd.cinderbox.snapshot.";
+const ARTIFACT: &str = "application/vnd.cinderbox.snapshot.v1";
+const STATE: &str = "application/vnd.cinderbox.snapshot.state.v1";
+const IMAGE: &str = "application/vnd.cinderbox.snapshot.image.v1+zstd";
+const LAYER: &str = "application/vnd.cinderbox.snapshot.layer.v1+zstd";
+const CONTENT_DIGEST: &str = "vnd.cinderbox.content.digest";
+const EMPTY: &str = "application/vnd.oci.empty.v1+json";
+
+/// The configuration of an artifact that has none.
+pub const EMPTY_CONFIG: &[u8] = b"{}";
+
+pub struct Artifact {
+    pub state: Blob,
+    /// The image, and then the layers in the state's order.
+    pub files: Vec<Packed>,
+}
+
+/// A file in compressed form.
+pub struct Packed {
+    pub blob: Blob,
+    /// The SHA-256 of the file itself.
+    pub content: Digest,
+}
+
+impl Artifact {
+    fn to_manifest(&self) -> Vec<u8> {
+        let describe = |kind: &str, blob: &Blob| -> Value {
+            json!({"digest": blob.digest.to_string(), "mediaType": kind, "size": blob.size})
+        };
+        let mut layers = vec![describe(STATE, &self.state)];
+        for (file, kind) in self.files.iter().zip(file_types()) {
+            let mut layer = describe(kind, &file.blob);
+            layer["annotations"] = json!({CONTENT_DIGEST: file.content.to_string()});
+            layers.push(layer);
+        }
+        let manifest = json!({
+            "artifactType": ARTIFACT,
+            "config": describe(EMPTY, &Blob::of(EMPTY_CONFIG)),
+            "layers": layers,
+            "mediaType": OCI_IMAGE_MEDIA_TYPE,
+            "schemaVersion": 2,
+        });
+        manifest.to_string().into_bytes()
+    }
+
+    fn from_manifest(document: &[u8]) -> Result<Self> {
+        match parse::<Value>("manifest", document)?["artifactType"].as_str() {
+            Some(ARTIFACT) => {}
+            Some(kind) if kind.starts_with(FAMILY) => {
+                return Err(invalid(format!("it is too new: its type is {}", quoted(kind)), "upgrade cinderbox"));
+            }
+            Some(kind) => {
+                return Err(invalid(format!("it is not a snapshot: it holds {}", quoted(kind)), "check the name"));
+            }
+            None => return Err(invalid("it is an image, not a snapshot", "get it with `cinderbox image pull`")),
+        }
+        let OciImageManifest { layers, .. } = parse("manifest", document)?;
+        let blob = |layer: &OciDescriptor, kind: &str| match layer.media_type == kind {
+            true => Blob::new(&layer.digest, layer.size),
+            false => Err(malformed(&format!("{} in place of {kind}", quoted(&layer.media_type)))),
+        };
+        let packed = |(layer, kind): (&OciDescriptor, &str)| {
+            let content = layer.annotations.as_ref().and_then(|all| all.get(CONTENT_DIGEST));
+            let content = Digest::parse(content.ok_or_else(|| malformed("a layer without its content's digest"))?)?;
+            Ok(Packed { blob: blob(layer, kind)?, content })
+        };
+        let (state, files) = layers.split_first().ok_or_else(|| malformed("no layers"))?;
+        let files = files.iter().zip(file_types()).map(packed).collect::<Result<_>>()?;
+        Ok(Self { state: blob(state, STATE)?, files })
+    }
+}
+
+fn file_types<'a>() -> impl Iterator<Item = &'a str> {
+    [IMAGE].into_iter().chain(std::iter::repeat(LAYER))
+}
+
+fn malformed(fault: &str) -> Error {
+    invalid(format!("it is malformed: its manifest has {fault}"), "have it pushed again")
+}
+
+/// It has a runtime of its own, so it must not be used on a thread of another.
+pub struct Repository {
+    registry: Registry,
+    name: String,
+    runtime: Runtime,
+}
+
+impl Repository {
+    pub fn connect(reference: &Reference, settings: Settings) -> Result<Self> {
+        let runtime = pull::runtime()?;
+        let registry = runtime.block_on(Registry::connect(reference, settings))?;
+        Ok(Self { registry, name: reference.manifest_name(), runtime })
+    }
+
+    /// What the reference stands for now, and the bytes of its state.
+    pub fn resolve(&self) -> Result<(Artifact, Vec<u8>)> {
+        let document = self.runtime.block_on(self.registry.manifest(&self.name, &manifest::MEDIA_TYPES))?;
+        let artifact = Artifact::from_manifest(&document)?;
+        let state =
+            artifact.state.document("its state", |digest| self.runtime.block_on(self.registry.small_blob(digest)))?;
+        Ok((artifact, state))
+    }
+
+    /// `report` hears of each gain in bytes.
+    pub fn download(&self, what: &str, blob: &Blob, to: &File, report: impl Fn(u64)) -> Result<()> {
+        self.runtime.block_on(self.registry.download(what, &blob.digest, blob.size, to, report))
+    }
+
+    pub fn has(&self, blob: &Blob) -> Result<bool> {
+        self.runtime.block_on(self.registry.has(blob))
+    }
+
+    /// `report` hears how many bytes have gone.
+    pub fn upload(&self, blob: &Blob, from: File, report: impl Fn(u64)) -> Result<()> {
+        self.runtime.block_on(self.registry.upload(blob, &Arc::new(from), report))
+    }
+
+    /// Gives the tag to `artifact`, whose blobs are all there. Returns its manifest's digest.
+    pub fn publish(&self, artifact: &Artifact) -> Result<Digest> {
+        let manifest = artifact.to_manifest();
+        self.runtime.block_on(self.registry.put_manifest(OCI_IMAGE_MEDIA_TYPE, &manifest))?;
+        Ok(Digest::of(&manifest))
+    }
+}
