@@ -25,14 +25,16 @@ fn main() {
 
 fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
     // Beside the profiles' folders, so that they share one build. The outer cargo holds the lock on theirs.
-    let target_dir = out.ancestors().nth(4).expect("OUT_DIR is PROFILE/build/PACKAGE/out").join("carried");
+    let builds = out.ancestors().find(|folder| folder.ends_with("build"));
+    let target_dir = builds.and_then(|builds| builds.ancestors().nth(2)).unwrap_or(out).join("carried");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["build", "--package", package, "--profile", "carried", "--target", TARGET, "--target-dir"])
+        .args(["build", "--locked", "--package", package, "--profile", "carried", "--target", TARGET, "--target-dir"])
         .arg(&target_dir)
         .env(
             "CARGO_ENCODED_RUSTFLAGS",
             format!("-Ctarget-feature=+crt-static\x1f-Crelocation-model={relocation_model}"),
         )
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo starts");

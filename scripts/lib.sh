@@ -12,6 +12,8 @@ store=$cache/stores/default
 # Programs that are unpacked rather than installed.
 tools=$cache/tools
 PATH=$PATH:$tools
+# The scripts choose for themselves where guests run.
+unset CINDERBOX_EMULATE
 # The program that is to run on the counted clock, if any.
 counted=
 
@@ -26,7 +28,7 @@ image_needs=(mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gp
 # shellcheck disable=SC2034 # For the scripts that run tests.
 test_needs=(
   e2fsck:e2fsprogs fsck.erofs:erofs-utils umoci:umoci skopeo:skopeo docker-registry:docker-registry
-  htpasswd:apache2-utils openssl:openssl zstd:zstd setpriv:util-linux musl-gcc:musl-tools python3:python3
+  htpasswd:apache2-utils openssl:openssl zstd:zstd setpriv:util-linux musl-gcc:musl-tools python3:python3 pgrep:procps
 )
 emulator_needs=(
   qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs
@@ -112,24 +114,33 @@ kvm_obstacle() {
   fi
 }
 
-# Installs what is missing and builds the binary. Sets `emulate` to the reason for emulating, if there is one.
-set_up() {
-  local needs=("${build_needs[@]}") quiet=(--quiet)
+install_emulator() {
+  local needs=("${emulator_needs[@]}")
+  # Debian's two BusyBox packages install the same command.
+  if ! have busybox || ldd "$(command -v busybox)" &>/dev/null; then needs+=(/nonexistent:busybox-static); fi
+  install_packages "${needs[@]}"
+}
+
+# Installs what is missing. Sets `emulate` to the reason for emulating, if there is one.
+install_needs() {
+  local needs=("${build_needs[@]}")
   [[ $(uname -sm) == "Linux x86_64" ]] || die "cinderbox runs only on x86-64 Linux, and this is $(uname -sm)."
   emulate=$(kvm_obstacle)
   [[ ! $counted ]] || emulate="The counted clock was asked for"
   if have apt-get && [[ ! ${CINDERBOX_DEFAULT_IMAGE:-} ]]; then needs+=("${image_needs[@]}"); fi
-  if [[ $emulate ]]; then
-    needs+=("${emulator_needs[@]}")
-    # Debian's two BusyBox packages install the same command.
-    if ! have busybox || ldd "$(command -v busybox)" &>/dev/null; then needs+=(/nonexistent:busybox-static); fi
-  fi
   install_packages "${needs[@]}"
+  [[ ! $emulate ]] || install_emulator
   # Container images come without package lists, and without them apt does not offer the kernel's source.
   if have apt-get && ! compgen -G '/var/lib/apt/lists/*Release' >/dev/null && ! compgen -G "$cache/kernel-*/vmlinux" >/dev/null; then
     as_root apt-get update -qq || true
   fi
   install_rust
+}
+
+# The same, and builds the binary.
+set_up() {
+  local quiet=(--quiet)
+  install_needs
   if [[ -t 2 || ! -e $binary ]]; then quiet=(); fi
   cargo_here build --release --locked "${quiet[@]}" >&2 || die "the build failed. Resolve the error above and try again."
 }

@@ -75,7 +75,11 @@ pub enum Action {
     /// Give a model a sandbox, over MCP on standard input and output
     Mcp(Box<crate::mcp::Arguments>),
     /// Build the guest kernel and the default image
-    Setup,
+    Setup {
+        /// Also fetch what `run --emulate` needs
+        #[arg(long)]
+        emulate: bool,
+    },
     /// Check that this host can run sandboxes
     Doctor(Format),
     /// Measure what sandboxes cost, alone or against Firecracker
@@ -121,6 +125,9 @@ pub struct Run {
     /// If the command succeeds, make its changes in the workspace's folder
     #[arg(long)]
     pub apply: bool,
+    /// Do without KVM, in QEMU's emulator: slow, and no security boundary
+    #[arg(long)]
+    pub emulate: bool,
     /// Write where the time went, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,

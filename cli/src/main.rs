@@ -5,8 +5,10 @@
 
 mod arguments;
 mod copy;
+mod emulate;
 mod env_file;
 mod images;
+mod manuals;
 mod mcp;
 mod output;
 mod policy;
@@ -32,19 +34,24 @@ extern "C" fn main() -> libc::c_int {
     output::open_closed_streams();
     signals::prepare();
     let status = match Arguments::try_parse() {
-        Ok(arguments) => perform(arguments.action).unwrap_or_else(|error| {
-            output::complain(error);
-            FAILURE
-        }),
+        Ok(arguments) => perform(arguments.action),
+        Err(_) if let Some(folder) = manuals::requested() => manuals::write(&folder).map(|()| 0),
         Err(error) => {
             run::report_bad_usage(&error);
-            output::usage(&error)
+            Ok(output::usage(&error))
         }
     };
-    status.into()
+    status.map_err(output::complain).unwrap_or(FAILURE).into()
 }
 
 fn perform(action: Action) -> Result<u8> {
+    match action {
+        Action::Create(_) => emulate::refuse("create")?,
+        Action::Fork { .. } => emulate::refuse("fork")?,
+        Action::Serve(_) => emulate::refuse("serve")?,
+        Action::Bench(_) => emulate::refuse("bench")?,
+        _ => {}
+    }
     match action {
         Action::Run(arguments) => run::run(*arguments),
         Action::Exec(arguments) => run::exec(*arguments),
@@ -62,7 +69,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Image(action) => images::perform(action),
         Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),
         Action::Mcp(arguments) => mcp::run(*arguments).map(|()| 0),
-        Action::Setup => setup(),
+        Action::Setup { emulate } => setup(emulate::is_wanted(emulate)?),
         Action::Doctor(format) => doctor(format.json),
         Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),
     }
@@ -74,15 +81,19 @@ fn for_each(names: &[String], work: impl Fn(&str) -> Result<()>) -> u8 {
     if failures == 0 { 0 } else { FAILURE }
 }
 
-fn setup() -> Result<u8> {
+fn setup(emulate: bool) -> Result<u8> {
     let store = Store::open()?;
     images::with_bar(|options, _| store.setup(&options))?;
+    if emulate {
+        cinderbox_sandbox::emulated::prepare(&store)?;
+    }
     output::print(format_args!("the kernel and the default image are in {}", store.root().display()))?;
     Ok(0)
 }
 
 fn doctor(json: bool) -> Result<u8> {
-    let checks = Store::open()?.doctor();
+    let store = Store::open()?;
+    let checks = if emulate::is_wanted(false)? { store.doctor_emulated() } else { store.doctor() };
     if json {
         output::print_json(&checks)?;
     } else {

@@ -16,12 +16,15 @@ use rustix::stdio;
 use crate::output::{self, Spinner};
 use crate::{arguments, signals, terminal};
 
-pub fn run(arguments::Run { start, process, argv, apply, trace }: arguments::Run) -> Result<u8> {
+pub fn run(arguments::Run { start, process, argv, apply, emulate, trace }: arguments::Run) -> Result<u8> {
     reported(process.report.clone().as_deref(), || {
         let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
         command.timeout = command.timeout.or(timeout);
+        (options.trace, options.apply) = (trace.is_some(), apply);
+        if crate::emulate::is_wanted(emulate)? {
+            return crate::emulate::run(options, &command);
+        }
         let trace_file = trace.as_deref().map(|path| Record::create("trace", path)).transpose()?;
-        (options.trace, options.apply) = (trace_file.is_some(), apply);
         let spinner = Spinner::follow(&mut options);
         let process = Store::open()?.run(&options, &command);
         drop(spinner);
@@ -102,10 +105,7 @@ fn attend(mut process: Process, command: &Command) -> Result<Report> {
             let pump = std::thread::Builder::new().name("stdin".into()).spawn(move || forward_input(input));
             pump.map_err(|error| Error::io("forward standard input", &error))?;
         }
-        None if !command.stdin && forgot_interactive() => {
-            output::complain("the command does not get your standard input; add -i to forward it");
-        }
-        None => {}
+        None => mention_unused_input(command),
     }
     if let Some(limit) = command.timeout {
         signals::interrupt_after(limit);
@@ -119,10 +119,12 @@ fn attend(mut process: Process, command: &Command) -> Result<Report> {
     Ok(process.wait(&mut Stream(stdio::stdout()), &mut Stream(stdio::stderr())))
 }
 
-/// Whether a person at a terminal has piped or redirected something into cinderbox.
-fn forgot_interactive() -> bool {
+/// Warns a person at a terminal who has piped or redirected something into cinderbox in vain.
+pub fn mention_unused_input(command: &Command) {
     let kind = || rustix::fs::fstat(stdio::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
-    io::stderr().is_terminal() && matches!(kind(), Ok(FileType::Fifo | FileType::RegularFile))
+    if !command.stdin && io::stderr().is_terminal() && matches!(kind(), Ok(FileType::Fifo | FileType::RegularFile)) {
+        output::complain("the command does not get your standard input; add -i to forward it");
+    }
 }
 
 fn forward_input(mut input: Input) {

@@ -29,6 +29,19 @@ pub fn prepare() {
 
 /// With a `terminal`, changes of the window's size are passed on too.
 pub fn forward(control: Control, terminal: bool) -> Result<()> {
+    let deliver = move |signal: u8, to_group| {
+        // A guest that does not answer has ended the sandbox, and the waiting thread says so.
+        let _ = match to_group {
+            _ if c_int::from(signal) == libc::SIGWINCH => control.resize(crate::terminal::size()),
+            true => control.signal_group(signal.into()),
+            false => control.signal(signal.into()),
+        };
+    };
+    forward_with(deliver, terminal)
+}
+
+/// Calls `deliver` with each signal, and with whether it is for the whole foreground job, as a terminal's is.
+pub fn forward_with(deliver: impl Fn(u8, bool) + Send + 'static, terminal: bool) -> Result<()> {
     extern "C" fn note(signal: c_int, info: &libc::siginfo_t, _: *mut libc::c_void) {
         let record = [signal.to_le_bytes()[0], u8::from(info.si_code == libc::SI_KERNEL)];
         // SAFETY: the pipe is never closed. rustix leaves `errno` alone, as a handler must.
@@ -42,13 +55,7 @@ pub fn forward(control: Control, terminal: bool) -> Result<()> {
     let forwarder = std::thread::Builder::new().name("signals".into()).spawn(move || {
         let mut record = [0; 2];
         while notes.read_exact(&mut record).is_ok() {
-            // A guest that does not answer has ended the sandbox, and the waiting thread says so.
-            let _ = match record {
-                [signal, _] if c_int::from(signal) == libc::SIGWINCH => control.resize(crate::terminal::size()),
-                // A terminal signals the whole foreground job.
-                [signal, 1] => control.signal_group(signal.into()),
-                [signal, _] => control.signal(signal.into()),
-            };
+            deliver(record[0], record[1] == 1);
         }
     });
     forwarder.map_err(failed)?;

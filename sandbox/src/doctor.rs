@@ -42,15 +42,30 @@ impl Store {
     pub fn doctor(&self) -> Vec<Check> {
         let virtualization = match host::has_virtualization() {
             true => Ok("the CPU has hardware virtualization".into()),
-            false => Err(Error::new(ErrorKind::Host, "the CPU offers neither VT-x nor AMD-V", host::NO_VIRTUALIZATION)),
+            false => Err(host::no_kvm("the CPU offers neither VT-x nor AMD-V", host::NO_VIRTUALIZATION)),
         };
         let backend = if host::is_pvm() { Err(host::pvm_error()) } else { Ok("not PVM".into()) };
-        vec![
+        let mut checks = vec![
             Check::new("virtualization", Verdict::Failure, virtualization),
             Check::new("kvm", Verdict::Failure, host::open_kvm(true).map(|_| "/dev/kvm can be opened".into())),
             Check::new("backend", Verdict::Failure, backend),
             Check::new("jail", Verdict::Warning, crate::jail::check()),
-            Check::new("kernel", Verdict::Failure, self.check_kernel()),
+        ];
+        checks.extend(self.check_store());
+        checks
+    }
+
+    /// Like [`doctor`](Self::doctor), for emulated runs.
+    #[doc(hidden)]
+    pub fn doctor_emulated(&self) -> Vec<Check> {
+        let emulator = crate::emulated::prepare(self).map(|()| "QEMU and the emulated host's kernel are there".into());
+        [Check::new("emulator", Verdict::Failure, emulator)].into_iter().chain(self.check_store()).collect()
+    }
+
+    fn check_store(&self) -> [Check; 3] {
+        let adopted = crate::installed::adopt(self, &crate::Options::default());
+        [
+            Check::new("kernel", Verdict::Failure, adopted.and_then(|_| self.check_kernel())),
             Check::new("image", Verdict::Failure, self.check_image()),
             Check::new("space", Verdict::Warning, self.check_space()),
         ]

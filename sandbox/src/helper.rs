@@ -52,4 +52,7 @@ extern "C" fn take_over(count: c_int, arguments: *const *const c_char) {
         cinderbox_vmm::detach(role);
         crate::lasting::supervisor::main()
     }
+    if role.to_str() == Ok(crate::emulated::inside::PROGRAM) {
+        crate::emulated::inside::main()
+    }
 }

@@ -29,7 +29,7 @@ pub fn is_pvm() -> bool {
 
 pub fn pvm_error() -> Error {
     let remedy = "use a host with VT-x or AMD-V, or give --kernel a guest kernel that was built for PVM";
-    Error::new(ErrorKind::Host, "this host's KVM is backed by PVM, on which the default kernel cannot run", remedy)
+    no_kvm("this host's KVM is backed by PVM, on which the default kernel cannot run", remedy)
 }
 
 /// Whether the CPU has Intel's VT-x or AMD-V.
@@ -48,7 +48,12 @@ fn kvm_error(error: &io::Error) -> Error {
         _ if !has_virtualization() => NO_VIRTUALIZATION,
         _ => "load it with `sudo modprobe kvm_intel` or `kvm_amd`; in a container, pass it in with --device /dev/kvm",
     };
-    Error::new(ErrorKind::Host, format!("cannot open {KVM}: {}", describe(error)), remedy)
+    no_kvm(&format!("cannot open {KVM}: {}", describe(error)), remedy)
+}
+
+pub fn no_kvm(problem: &str, remedy: &str) -> Error {
+    let emulate = "or do without KVM, slowly and with no security boundary: cinderbox run --emulate";
+    Error::new(ErrorKind::Host, problem, format!("{remedy}\n{emulate}"))
 }
 
 /// Hashes what decides a guest's CPUID and TSC rate: the CPU's model and features, and the host's kernel. Asking KVM

@@ -23,6 +23,8 @@ mod command;
 mod copy;
 mod doctor;
 mod egress;
+#[doc(hidden)]
+pub mod emulated;
 mod error;
 mod exchange;
 mod files;
@@ -31,6 +33,7 @@ mod gc;
 mod helper;
 mod host;
 mod image;
+mod installed;
 mod jail;
 mod job;
 mod lasting;

@@ -8,31 +8,42 @@ use serde::{Serialize, Serializer};
 
 use crate::{Applied, Error, ErrorKind, Trace};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Report {
     /// The exit status that `cinderbox run` gives for this ending.
+    #[n(0)]
     pub status: u8,
+    #[n(1)]
     pub ending: Ending,
     /// The command's own exit code, if it exited.
+    #[n(2)]
     pub exit_code: Option<u8>,
     /// The signal that killed the command, if one did.
+    #[n(3)]
     pub signal: Option<u8>,
     /// What went wrong, for people. It is safe to print.
+    #[n(4)]
     pub message: Option<String>,
     /// How the guest started, if it started for this command.
+    #[n(5)]
     pub start: Option<Origin>,
     #[serde(rename = "phases_ms")]
+    #[n(6)]
     pub phases: Phases,
     /// What the sandbox used, as the host measures it, if it was started for this command alone.
+    #[n(7)]
     pub host: Option<Usage>,
     /// What the command and the children that it waited for used, as the guest reports it.
+    #[n(8)]
     pub guest: Option<Usage>,
     /// What became of the workspace's changes, if the options asked to apply them and the command started.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cbor(skip)]
     pub apply: Option<Box<Applied>>,
     /// Present if the options asked for it, and the guest started.
     #[serde(skip)]
+    #[cbor(skip)]
     pub trace: Option<Box<Trace>>,
 }
 
@@ -69,38 +80,47 @@ pub enum Ending {
     Failure,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Encode, Decode)]
 #[serde(rename_all = "snake_case")]
+#[cbor(index_only)]
 #[non_exhaustive]
 pub enum Origin {
+    #[n(0)]
     Restored,
+    #[n(1)]
     Booted,
 }
 
 /// The phases follow one another without gaps.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Phases {
     /// Opening the template, and building it if this is its first use.
     #[serde(serialize_with = "milliseconds")]
+    #[n(0)]
     pub prepare: Duration,
     /// From starting the monitor until the guest's first instruction.
     #[serde(serialize_with = "milliseconds")]
+    #[n(1)]
     pub monitor: Duration,
     /// The guest boots or wakes, and starts the command.
     #[serde(serialize_with = "milliseconds")]
+    #[n(2)]
     pub guest: Duration,
     /// From the command's start to the end of its output.
     #[serde(serialize_with = "milliseconds")]
+    #[n(3)]
     pub command: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Usage {
     #[serde(rename = "cpu_ms", serialize_with = "milliseconds")]
+    #[n(0)]
     pub cpu: Duration,
     /// The largest resident set. On the host, that includes pages which clones share.
+    #[n(1)]
     pub peak_memory_bytes: u64,
 }
 

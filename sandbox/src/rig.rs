@@ -32,6 +32,7 @@ impl Rig {
     pub fn within(outer: &Store) -> Result<Self> {
         // This says what is missing, and keeps the other monitor off a KVM that cannot run the kernel.
         drop((host::open_kvm(false)?, start::open_kernel(outer, None)?));
+        crate::installed::adopt(outer, &crate::Options::default())?;
         let original = image::find(outer, image::DEFAULT)?;
         let staging = Staging::new(outer)?;
         let store = Store::at(staging.path().join("store"))?;

@@ -15,10 +15,10 @@ use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::error::Context;
 use crate::staging::{self, Staging};
-use crate::{Error, ErrorKind, ImageOptions, Result, Store, image};
+use crate::{Error, ErrorKind, ImageOptions, Result, Store, image, installed};
 
 /// A script, and the files that it expects beside it.
-type Recipe = &'static [(&'static str, &'static str)];
+pub type Recipe = &'static [(&'static str, &'static str)];
 
 const KERNEL: Recipe = &[
     ("build", include_str!("../../kernel-config/build")),
@@ -26,7 +26,7 @@ const KERNEL: Recipe = &[
 ];
 const IMAGE: Recipe = &[("build-default", include_str!("../../rootfs/build-default"))];
 /// Beside the default image: what it was made from, and its stamp.
-const ORIGIN_FILE: &str = "origin";
+pub const ORIGIN_FILE: &str = "origin";
 /// With this status, a recipe prints the packages that it lacks.
 const LACKS_TOOLS: i32 = 69;
 const REFERENCE_VARIABLE: &str = "CINDERBOX_DEFAULT_IMAGE";
@@ -35,24 +35,34 @@ const PUBLIC_IMAGE: &str = "python:3.12-bookworm";
 
 impl Store {
     /// Puts the guest kernel and the default image into the store, and builds them first unless they are in the
-    /// user's cache. The builds take minutes, and write their progress to standard error.
+    /// user's cache or came with the program. The builds take minutes, and write their progress to standard error.
     ///
     /// The image comes from a registry instead if Debian's tools are missing, or `CINDERBOX_DEFAULT_IMAGE` names one.
     /// `options` are for that pull.
     pub fn setup(&self, options: &ImageOptions) -> Result<()> {
         staging::sweep(self)?;
-        self.install_kernel(&built("the guest kernel", &self.follow(KERNEL)?)?)?;
+        let package = installed::folder();
+        match &package {
+            Some(package) => installed::take_kernel(self, package)?,
+            None => self.install_kernel(&built("the guest kernel", &self.follow(KERNEL)?)?)?,
+        }
         match env::var_os(REFERENCE_VARIABLE).filter(|reference| !reference.is_empty()) {
             Some(reference) => self.pull_default_image(&reference.to_string_lossy(), REFERENCE_VARIABLE, options),
+            None if let Some(package) = &package => installed::take_image(self, package, options),
             None => self.build_default_image(IMAGE, PUBLIC_IMAGE, options),
         }
     }
 
-    fn follow(&self, recipe: Recipe) -> Result<Output> {
+    pub(crate) fn write_out(&self, recipe: Recipe) -> Result<Staging> {
         let staging = Staging::new(self)?;
         for (name, text) in recipe {
             fs::write(staging.path().join(name), text).on("write to", &staging.path())?;
         }
+        Ok(staging)
+    }
+
+    fn follow(&self, recipe: Recipe) -> Result<Output> {
+        let staging = self.write_out(recipe)?;
         Command::new("bash").arg(staging.path().join(recipe[0].0)).stderr(Stdio::inherit()).output().to("start bash")
     }
 
@@ -102,7 +112,7 @@ impl Store {
     }
 
     /// Does nothing if the default image came from `origin` and is untouched.
-    fn install_default_image(
+    pub(crate) fn install_default_image(
         &self,
         origin: &str,
         options: &ImageOptions,
@@ -135,14 +145,14 @@ fn built(what: &str, output: &Output) -> Result<PathBuf> {
     Ok(OsStr::from_bytes(output.stdout.trim_ascii_end()).into())
 }
 
-fn copy_with_time(from: &Path, to: &Path) -> Result<()> {
+pub fn copy_with_time(from: &Path, to: &Path) -> Result<()> {
     let modified = fs::metadata(from).and_then(|metadata| metadata.modified()).on("read", from)?;
     fs::copy(from, to).on("write", to)?;
     File::open(to).and_then(|copy| copy.set_modified(modified).and_then(|()| copy.sync_all())).on("write", to)
 }
 
 /// A file's length and time. Whole seconds, because not every file system keeps more.
-fn stamp(path: &Path) -> Option<(u64, i64)> {
+pub fn stamp(path: &Path) -> Option<(u64, i64)> {
     fs::metadata(path).ok().map(|metadata| (metadata.len(), metadata.mtime()))
 }
 

@@ -17,7 +17,9 @@ use crate::template::Template;
 use crate::trace::Moment;
 use crate::vm::{Boot, Source, Vm};
 use crate::workspace::{self, Transient};
-use crate::{Command, Error, ErrorKind, Options, Origin, Process, Result, Store, audit, host, image, snapshots};
+use crate::{
+    Command, Error, ErrorKind, Options, Origin, Process, Result, Store, audit, host, image, installed, snapshots,
+};
 
 /// The host name of every sandbox that has no name of its own.
 pub const HOSTNAME: &str = "cinderbox";
@@ -81,11 +83,18 @@ pub fn begin<T>(store: &Store, options: &Options, start: impl Fn(&File, Beginnin
     let shape = options.shape()?;
     let kvm = host::open_kvm(options.kernel.is_some())?;
     if options.cold {
+        installed::adopt(store, options)?;
         let folder = image::find_or_pull(store, options)?;
         return start(&kvm, Beginning::Boot(&folder, open_boot(store, &folder, shape, options)?));
     }
-    let template = Template::find(store, &kvm, shape, options)?;
-    template.use_with(|folder, snapshot| start(&kvm, Beginning::Restore(folder, snapshot.into())))
+    let restore = |folder: &Path, snapshot: Snapshot| start(&kvm, Beginning::Restore(folder, snapshot.into()));
+    let find = || Template::find(store, &kvm, shape, options);
+    let found = find();
+    if let Ok(Ok(started)) = found.as_ref().map(|template| template.try_with(restore)) {
+        return started;
+    }
+    let template = if installed::adopt(store, options)? { find() } else { found };
+    template?.build_for(restore)
 }
 
 /// Wakes a guest that was just launched and starts `command` in it. `times` are when the start and the launch began.

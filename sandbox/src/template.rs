@@ -58,17 +58,19 @@ impl<'a> Template<'a> {
         Ok(Self { store, kvm, options, shape, folder: image_folder.join(name), image_folder })
     }
 
-    /// Calls `start` with the template and its folder. One that is missing, damaged or not fit for this host is
-    /// built first.
-    pub fn use_with<T>(&self, start: impl Fn(&Path, Snapshot) -> Result<T>) -> Result<T> {
-        let attempt = || match Snapshot::open(&self.folder).map(|snapshot| start(&self.folder, snapshot)) {
+    /// Calls `start` with the template and its folder. The outer error is for one that is missing, damaged or not fit
+    /// for this host.
+    pub fn try_with<T>(&self, start: impl Fn(&Path, Snapshot) -> Result<T>) -> Result<Result<T>> {
+        match Snapshot::open(&self.folder).map(|snapshot| start(&self.folder, snapshot)) {
             Ok(Err(error)) if error.kind() == ErrorKind::Snapshot => Err(error),
             Ok(result) => Ok(result),
             Err(error) => Err(Error::from(error)),
-        };
-        if let Ok(result) = attempt() {
-            return result;
         }
+    }
+
+    /// Builds the template, and then calls `start` with it and its folder.
+    pub fn build_for<T>(&self, start: impl Fn(&Path, Snapshot) -> Result<T>) -> Result<T> {
+        let attempt = || self.try_with(&start);
         let lock = self.lock()?;
         // Someone else may have built it meanwhile.
         if let Ok(result) = attempt() {

@@ -38,7 +38,7 @@ fn assert_explained(host: fn(Call) -> Call, check: &str, cause: &str, remedy: &s
     let failures: Vec<_> = checks.iter().filter(|check| check["verdict"] == "failure").collect();
     let detail = failures[0]["detail"].as_str().unwrap();
     assert!(failures.len() == 1 && failures[0]["name"] == check, "{outcome:?}");
-    assert!(detail.contains(cause) && detail.contains(remedy), "{detail}");
+    assert!(detail.contains(cause) && detail.contains(remedy) && detail.contains("--emulate"), "{detail}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::store::{check_name, entries, open_lock};
 use crate::{Error, ErrorKind, Result, Store, host};
 
 pub const DEFAULT: &str = "default";
-const INFO_FILE: &str = "info";
+pub const INFO_FILE: &str = "info";
 /// The digest of what the image was made from, if that has one.
 const DIGEST_FILE: &str = "digest";
 

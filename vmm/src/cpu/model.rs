@@ -11,6 +11,8 @@ use crate::error::{Cause, Context, Result};
 const ARCH_CAPABILITIES: u32 = 0x10a;
 /// KVM runs a guest unscaled on a host whose rate is this close.
 const TSC_TOLERANCE_PPM: u64 = 250;
+/// An emulated host measures the same rate anew at each boot, within 1% either way, and cannot scale it.
+const EMULATED_TSC_TOLERANCE_PPM: u64 = 25_000;
 
 /// The best model that this host offers.
 pub fn of_host(kvm: &Kvm, vcpu: &VcpuFd, cpus: u8) -> Result<CpuModel> {
@@ -83,5 +85,12 @@ pub fn power_on(vcpu: &VcpuFd, model: &CpuModel) -> Result<()> {
 }
 
 fn needs_scaling(model: &CpuModel, host: &CpuModel) -> bool {
-    u64::from(model.tsc_khz.abs_diff(host.tsc_khz)) * 1_000_000 > u64::from(host.tsc_khz) * TSC_TOLERANCE_PPM
+    let exceeds = |ppm| u64::from(model.tsc_khz.abs_diff(host.tsc_khz)) * 1_000_000 > u64::from(host.tsc_khz) * ppm;
+    exceeds(TSC_TOLERANCE_PPM) && (exceeds(EMULATED_TSC_TOLERANCE_PPM) || !is_emulated())
+}
+
+/// Whether this host's own CPU is QEMU's emulator.
+fn is_emulated() -> bool {
+    let name = std::arch::x86_64::__cpuid_count(0x4000_0000, 0);
+    [name.ebx, name.ecx, name.edx].map(u32::to_le_bytes).as_flattened() == b"TCGTCGTCGTCG"
 }

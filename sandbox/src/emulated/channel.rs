@@ -1,0 +1,120 @@
+//! What this program and its copy in the emulated host tell each other: CBOR, each message after its length.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use cinderbox_protocol::Bytes;
+use minicbor::{Decode, Encode};
+
+use crate::command::bytes;
+use crate::options::Limits;
+use crate::{Command, Options, Report};
+
+/// Twice the limit on a command's arguments and variables.
+const MAX_LEN: u32 = 4 << 20;
+
+/// The first message in. The image and the kernel are the only ones in that host's store, so it names neither.
+#[derive(Encode, Decode)]
+pub struct Job {
+    #[n(0)]
+    snapshot: Option<String>,
+    #[n(1)]
+    cold: bool,
+    #[n(2)]
+    size: (Option<u8>, Option<u64>, Option<u64>),
+    #[n(3)]
+    limits: Limits,
+    #[n(4)]
+    console: bool,
+    #[n(5)]
+    argv: Vec<Bytes>,
+    #[n(6)]
+    env: Vec<(Bytes, Bytes)>,
+    #[n(7)]
+    workdir: Option<Bytes>,
+    #[n(8)]
+    user: Option<String>,
+    #[n(9)]
+    stdin: bool,
+    #[n(10)]
+    timeout: Option<Duration>,
+}
+
+/// The later messages in.
+#[derive(Encode, Decode)]
+pub enum Order {
+    /// Answers `Prepared` and `Ended`.
+    #[n(0)]
+    Proceed,
+    /// Its number, and whether it is for the command's whole group.
+    #[n(1)]
+    Signal(#[n(0)] u8, #[n(1)] bool),
+}
+
+/// The messages out.
+#[derive(Encode, Decode)]
+pub enum News {
+    /// With the name of a new template, whose state and layers follow.
+    #[n(0)]
+    Prepared(#[n(0)] Option<String>),
+    #[n(1)]
+    Started,
+    #[n(2)]
+    Ended(#[n(0)] Box<Report>),
+}
+
+impl Job {
+    pub fn new(options: &Options, command: &Command, patience: Duration) -> Self {
+        Self {
+            snapshot: options.snapshot.clone(),
+            // Nothing there could tell that a user's kernel has changed since a template was made of it.
+            cold: options.cold || options.kernel.is_some(),
+            size: (options.cpus, options.memory, options.disk),
+            limits: Limits { patience, ..options.limits() },
+            console: options.console,
+            argv: command.argv.iter().map(bytes).collect(),
+            env: command.env.iter().map(|(name, value)| (bytes(name), bytes(value))).collect(),
+            workdir: command.workdir.as_ref().map(bytes),
+            user: command.user.clone(),
+            stdin: command.stdin,
+            timeout: command.timeout,
+        }
+    }
+
+    pub fn unpack(self) -> (Options, Command) {
+        let mut options = Options::default();
+        (options.snapshot, options.cold, options.console) = (self.snapshot, self.cold, self.console);
+        (options.cpus, options.memory, options.disk) = self.size;
+        let Limits { patience, pids, cpu_time, strict_jail, .. } = self.limits;
+        (options.start_timeout, options.pids, options.cpu_time, options.strict_jail) =
+            (Some(patience), pids, cpu_time, strict_jail);
+        let text = |bytes: &Bytes| OsString::from(OsStr::from_bytes(bytes));
+        let command = Command {
+            argv: self.argv.iter().map(text).collect(),
+            env: self.env.iter().map(|(name, value)| (text(name), text(value))).collect(),
+            workdir: self.workdir.as_ref().map(text).map(Into::into),
+            user: self.user,
+            stdin: self.stdin,
+            terminal: None,
+            timeout: self.timeout,
+        };
+        (options, command)
+    }
+}
+
+pub fn send(to: &mut impl Write, message: &impl Encode<()>) -> io::Result<()> {
+    let body = minicbor::to_vec(message).expect("a Vec accepts every write");
+    let len = u32::try_from(body.len()).map_err(io::Error::other)?;
+    to.write_all(&[&len.to_le_bytes()[..], &body].concat())
+}
+
+pub fn receive<T: for<'a> Decode<'a, ()>>(from: &mut impl Read) -> io::Result<T> {
+    let mut len = [0; 4];
+    from.read_exact(&mut len)?;
+    let len @ ..=MAX_LEN = u32::from_le_bytes(len) else { return Err(io::ErrorKind::InvalidData.into()) };
+    let mut body = vec![0; len as usize];
+    from.read_exact(&mut body)?;
+    minicbor::decode(&body).map_err(|_| io::ErrorKind::InvalidData.into())
+}

@@ -1,0 +1,136 @@
+//! The emulated host's process, from scripts that travel inside the library.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, io};
+
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
+
+use super::files::Shown;
+use super::inside::{PROGRAM, STORE};
+use crate::error::Context;
+use crate::setup::Recipe;
+use crate::staging::Staging;
+use crate::{Error, ErrorKind, Result, Store};
+
+const SCRIPTS: Recipe = &[
+    ("host", include_str!("../../../emulator/host")),
+    ("build", include_str!("../../../emulator/build")),
+    ("init", include_str!("../../../emulator/init")),
+];
+/// All that the scripts and QEMU see of the environment.
+const VARIABLES: [&str; 4] = ["PATH", "HOME", "XDG_CACHE_HOME", "CINDERBOX_EMULATOR_KERNEL"];
+
+/// Checks for the emulator's tools, and fetches its kernel unless that is in the user's cache.
+pub fn prepare(store: &Store) -> Result<()> {
+    prepared(store).map(drop)
+}
+
+fn prepared(store: &Store) -> Result<Staging> {
+    let scripts = store.write_out(SCRIPTS)?;
+    // The download may need the user's proxy settings.
+    let mut host = Command::new("bash");
+    host.arg(scripts.path().join("host")).arg("--prepare").envs(cache(store));
+    if !host.stdin(Stdio::null()).stdout(Stdio::null()).status().to("start bash")?.success() {
+        let remedy = "mend what the lines above name, and try again";
+        return Err(Error::new(ErrorKind::Host, "cannot prepare the emulated host", remedy));
+    }
+    Ok(scripts)
+}
+
+/// A service may have no home folder.
+fn cache(store: &Store) -> Option<(&'static str, PathBuf)> {
+    let is_unset = |name| env::var_os(name).is_none_or(|value| value.is_empty());
+    (is_unset("HOME") && is_unset("XDG_CACHE_HOME")).then(|| ("XDG_CACHE_HOME", store.root().join("cache")))
+}
+
+/// Ends when it is dropped, and with the thread that started it.
+pub struct Machine {
+    host: Child,
+    _scripts: Staging,
+}
+
+impl Machine {
+    /// Also returns the channel to this program's copy inside.
+    pub fn start(store: &Store, shown: &Shown, stdin: bool) -> Result<(Self, UnixStream)> {
+        let scripts = prepared(store)?;
+        let (ours, theirs) = UnixStream::pair().to("create a socket")?;
+        let (channel, parent) = (theirs.as_raw_fd(), getpid());
+        // Beyond the guest's own: page tables, a kernel, this program and a cache of files.
+        let memory = (shown.shape.memory + shown.shape.memory / 16) / (1 << 20) + 512;
+
+        let mut host = Command::new("bash");
+        host.env_clear().envs(VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?)))).envs(cache(store));
+        host.arg(scripts.path().join("host")).args(["--deadline", "0", "--memory", &format!("{memory}M")]);
+        host.args(["--channel", &channel.to_string()]).arg("--disk").arg(&shown.store).arg(STORE);
+        host.arg("--read").arg(&shown.links).arg("--ram").arg(env::current_exe().to("find this program")?).arg(PROGRAM);
+        let libraries = libraries();
+        for library in &libraries {
+            host.arg("--ram").args([library, library]);
+        }
+        let folders = env::join_paths(libraries.iter().filter_map(|library| library.parent())).unwrap_or_default();
+        host.arg("--env").arg([OsStr::new("LD_LIBRARY_PATH"), &folders].join(OsStr::new("=")));
+        host.args(["--", PROGRAM]).stdin(if stdin { Stdio::inherit() } else { Stdio::null() });
+
+        let tie = move || {
+            // A terminal's signals are for the command, and would end QEMU.
+            setsid()?;
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            // SAFETY: `theirs` is open until the child has started.
+            rustix::io::fcntl_setfd(unsafe { BorrowedFd::borrow_raw(channel) }, rustix::io::FdFlags::empty())?;
+            if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
+        };
+        // SAFETY: `tie` makes only system calls, and allocates nothing.
+        unsafe { host.pre_exec(tie) };
+        Ok((Self { host: host.spawn().to("start bash")?, _scripts: scripts }, ours))
+    }
+
+    /// The exit status of a host that has closed its channel.
+    pub fn finish(mut self) -> Option<i32> {
+        self.wait_a_moment()
+    }
+
+    fn wait_a_moment(&mut self) -> Option<i32> {
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs(10) {
+            match self.host.try_wait().ok()? {
+                Some(status) => return status.code(),
+                None => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // Asked nicely, the script waits until QEMU has gone.
+        if let Ok(None) = self.host.try_wait() {
+            let _ = rustix::process::kill_process(rustix::process::Pid::from_child(&self.host), Signal::TERM);
+            self.wait_a_moment();
+        }
+        let _ = self.host.kill().and_then(|()| self.host.wait());
+    }
+}
+
+/// This program's loader and shared libraries, by the names under which they were loaded. A static one has none.
+fn libraries() -> Vec<PathBuf> {
+    extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
+        // SAFETY: glibc passes an entry whose name is a C string, and the vector from below.
+        let (name, found) = unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *found.cast::<Vec<PathBuf>>()) };
+        found.extend(
+            Some(Path::new(OsStr::from_bytes(name.to_bytes())).into()).filter(|path: &PathBuf| path.is_absolute()),
+        );
+        0
+    }
+    let mut found: Vec<PathBuf> = Vec::new();
+    // SAFETY: `note` uses the vector only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
+    found
+}
