@@ -11,16 +11,18 @@
 mod files;
 pub mod frame;
 mod job;
-mod message;
 mod network;
 mod observation;
+mod reply;
+mod request;
 pub mod tree;
 
 pub use files::*;
 pub use job::*;
-pub use message::*;
 pub use network::*;
 pub use observation::*;
+pub use reply::*;
+pub use request::*;
 
 /// The version that this agent speaks.
 pub const VERSION: u32 = 2;

@@ -1,35 +1,32 @@
 //! The detached process that owns one lasting sandbox: it serves the sandbox's socket and enforces its lifetime.
 
+mod requests;
+mod save;
+
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::{self as protocol, AGENT_PORT};
 use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot};
-use cinderbox_vmm::control::{self, Command};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use cinderbox_vmm::control;
 
+use super::GrantsInfo;
 use super::folder::Folder;
 use super::lifetime::Expiry;
-use super::wire::{Answer, Plan, Request, Status};
-use super::{GrantsInfo, audited};
+use super::wire::{Answer, Plan, Status};
 use crate::audit::{Audit, Lineage, Log, Reason};
 use crate::command::path;
 use crate::error::Context;
 use crate::gateway::Gateway;
 use crate::link::Link;
 use crate::options::Watch;
-use crate::store::link;
 use crate::vm::{Boot, Source, Vm};
 use crate::{Error, ErrorKind, Report, Result, Store, lock, staging, start};
 
-/// How long the guest's processes get to stop for a save. The save is consistent even if they do not.
-const FREEZE_DEADLINE_MS: u32 = 1000;
 /// A guest that floods its console makes the status file change no more often than this.
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -180,149 +177,6 @@ impl Supervisor {
         audit.end(reason, Some(&report), self.caught_up.load(Ordering::SeqCst));
     }
 
-    fn accept(self: Arc<Self>, listener: &UnixListener) {
-        for client in listener.incoming() {
-            let supervisor = Arc::clone(&self);
-            let served = client.and_then(|client| {
-                // A client sends its request as it connects. One that has been stopped is left to a thread.
-                let prompt = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
-                let has_spoken =
-                    rustix::event::poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&prompt)) == Ok(1);
-                match has_spoken.then(|| control::receive(&client)) {
-                    // Every `exec` waits for this one, and a thread would take longer to start than it does.
-                    Some(Ok(Some((Request::Connect, _)))) => {
-                        self.connect(&client);
-                        Ok(())
-                    }
-                    Some(Ok(Some((Request::Expire { ttl, save_as }, _)))) => {
-                        control::send(&client, &self.expire(ttl, save_as), &[]).or(Ok(()))
-                    }
-                    early => {
-                        spawn(move || supervisor.answer(&client, early.unwrap_or_else(|| control::receive(&client))))
-                    }
-                }
-            });
-            if served.is_err() {
-                // Out of descriptors or threads, until other clients finish.
-                std::thread::sleep(STATUS_INTERVAL);
-            }
-        }
-    }
-
-    /// A failure closes the connection, and the client then asks why.
-    fn connect(&self, client: &UnixStream) {
-        let _ = self.vm.monitor.send(&Command::Connect { port: AGENT_PORT }, &[client.as_fd()]);
-    }
-
-    fn answer(&self, client: &UnixStream, received: std::io::Result<Option<(Request, Vec<OwnedFd>)>>) {
-        let (request, _staging_lock) = match received {
-            Ok(Some(request)) => request,
-            Ok(None) => return,
-            Err(_) => {
-                let error = Error::invalid("the sandbox's supervisor is older than this request", "create it again");
-                return drop(control::send(client, &Answer::Failed(error), &[]));
-            }
-        };
-        let answer = match request {
-            Request::Connect => return self.connect(client),
-            Request::Save { folder } => self.save(path(&folder)).into(),
-            Request::Expire { ttl, save_as } => self.expire(ttl, save_as),
-            Request::Wake => self.wake().into(),
-            Request::Kill { id, after } => {
-                if !is_reprieved(client, after) {
-                    self.kill(id);
-                }
-                Answer::Done
-            }
-            Request::Status => Answer::Status(self.status().into()),
-            Request::Grants => Answer::Grants(self.gateway.grants().into()),
-            Request::Allow(rules) => self.gateway.set_rules(rules).into(),
-            Request::Notice(id) => Answer::Notice(self.gateway.notice(id)),
-            Request::Explain => {
-                self.vm.monitor.wait_for_ending(Duration::from_secs(2));
-                Answer::Status(self.status().into())
-            }
-            Request::End(reason) => {
-                // A limit does not wait for the guest, but a removal can.
-                if let (Some(audit), ErrorKind::NotFound) = (&self.audit, reason.kind()) {
-                    self.caught_up.fetch_or(audit.catch_up(), Ordering::SeqCst);
-                }
-                self.vm.monitor.end(reason);
-                Answer::Done
-            }
-            Request::Command(invocation) => {
-                let follow = |audit| audited::follow(audit, invocation, client, || self.vm.monitor.ending().is_none());
-                self.audit.as_ref().map_or(Ok(()), follow).into()
-            }
-            Request::Notes(notes) => {
-                if let Some(audit) = &self.audit {
-                    notes.into_iter().for_each(|note| audit.log().note(&note.into()));
-                }
-                Answer::Done
-            }
-        };
-        let _ = control::send(client, &answer, &[]);
-    }
-
-    fn kill(&self, id: u64) {
-        // A guest that is paused for a save cannot confirm.
-        let _turn = lock(&self.saving);
-        if !self.vm.confirms_kill(id) {
-            self.vm.kill(id);
-        }
-    }
-
-    fn expire(&self, ttl: Duration, save_as: Option<String>) -> Answer {
-        let mut expiry = lock(&self.expiry);
-        if expiry.left().is_zero() {
-            return Answer::Failed(Error::new(ErrorKind::NotFound, "the sandbox's time to live has run out", ""));
-        }
-        let earlier = std::mem::replace(&mut *expiry, Expiry::after(Some(ttl), save_as));
-        drop(expiry);
-        // `serve` finds a later time by itself, when it wakes for the earlier one.
-        if ttl < earlier.left() {
-            self.vm.monitor.make_news();
-        }
-        Answer::Done
-    }
-
-    fn save_at_expiry(&self) -> Result<()> {
-        let Some(name) = lock(&self.expiry).save_as.clone() else { return Ok(()) };
-        let (target, staging) = (crate::snapshots::vacancy(&self.store, &name)?, staging::Staging::new(&self.store)?);
-        self.save(&staging.path())?;
-        crate::snapshots::publish(&staging, &target, &name)
-    }
-
-    fn wake(&self) -> Result<()> {
-        // Waking thaws the guest's processes, which a save has frozen.
-        let _turn = lock(&self.saving);
-        let (mut agent, name) = (self.vm.connect()?, self.folder.0.file_name().unwrap_or_default().to_string_lossy());
-        agent.stream().deadline = Instant::now().checked_add(self.vm.monitor.patience());
-        agent.send([self.vm.wake(&name)]).and_then(|()| agent.expect_awake()).map_err(|symptom| {
-            Error::new(ErrorKind::GuestCrash, crate::agent::describe(&symptom, self.vm.monitor.patience()), "")
-        })
-    }
-
-    /// Makes `target` a snapshot of the guest, which goes on running.
-    fn save(&self, target: &Path) -> Result<()> {
-        let _turn = lock(&self.saving);
-        let (began, mut agent) = (Instant::now(), self.vm.connect()?);
-        // An agent that does not answer cannot hold the save up, nor spoil it.
-        let mut tell = |request: protocol::Request| {
-            agent.stream().deadline = Instant::now().checked_add(agent.grace);
-            let _ = agent.ask(request);
-        };
-        tell(protocol::Request::Freeze { deadline_ms: FREEZE_DEADLINE_MS });
-        let captured = self.vm.capture(&self.folder.0);
-        tell(protocol::Request::Thaw);
-        *lock(&self.last_pause) = Some(began.elapsed());
-
-        let manifest = self.vm.manifest(&self.folder.0, captured?)?;
-        manifest.remove_unused_layers(&self.folder.0).on("clean", &self.folder.0)?;
-        manifest.shared_files().try_for_each(|name| link(&self.folder.0, target, &name))?;
-        manifest.write(target).on("write to", target)
-    }
-
     fn status(&self) -> Status {
         let monitor = &self.vm.monitor;
         let (console, log) = monitor.logs();
@@ -340,16 +194,6 @@ impl Supervisor {
             denials: Some(self.gateway.notices()),
         }
     }
-}
-
-/// Waits for `time`, unless a byte comes from `client` first. A client that dies has granted nothing.
-fn is_reprieved(mut client: &UnixStream, time: Duration) -> bool {
-    let began = Instant::now();
-    let reprieved = client.set_read_timeout(Some(time)).and_then(|()| client.read_exact(&mut [0])).is_ok();
-    if !reprieved {
-        std::thread::sleep(time.saturating_sub(began.elapsed()));
-    }
-    reprieved
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
