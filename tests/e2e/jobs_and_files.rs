@@ -91,6 +91,33 @@ fn jobs_are_followed_by_several_and_live_on_in_a_fork() {
 }
 
 #[test]
+fn a_file_changes_only_when_all_of_it_has_arrived_and_fits() {
+    let Temporary(sandbox) = &Temporary::new();
+    sh(
+        sandbox,
+        r#"mkdir /s; python3 -c 'import ctypes; ctypes.CDLL(None).mount(b"x", b"/s", b"tmpfs", 0, b"size=16k")'"#,
+    );
+    sh(
+        sandbox,
+        "mkdir /d; cd /d; echo old and long >file; chmod 750 file; ln file hard; ln -s file soft; echo old >/s/file",
+    );
+    let begin = |path: &str, bytes: &[u8]| {
+        let mut writer = sandbox.files(None).create(path).unwrap();
+        writer.write_all(bytes).unwrap();
+        writer
+    };
+    drop(["/d/file", "/d/new"].map(|path| begin(path, b"cut short")));
+    // There is room for its draft, and not for that and the file.
+    assert_eq!(begin("/s/file", &[1; 12 << 10]).finish().unwrap_err().kind(), ErrorKind::Limit);
+    assert_eq!(sh(sandbox, "ls -A /d; cat /d/file /s/file"), "file\nhard\nsoft\nold and long\nold\n");
+
+    for path in ["/d/soft", "/proc/sys/kernel/domainname"] {
+        begin(path, b"new\n").finish().unwrap();
+    }
+    assert_eq!(sh(sandbox, "stat -c %a /d/file; cat /d/hard /proc/sys/kernel/domainname"), "750\nnew\nnew\n");
+}
+
+#[test]
 fn files_are_written_listed_watched_and_removed() {
     let Temporary(sandbox) = &Temporary::new();
     sh(sandbox, "echo ann:x:77:88::/ann:/bin/sh >>/etc/passwd; mkdir /ann /small");
@@ -107,7 +134,7 @@ fn files_are_written_listed_watched_and_removed() {
     files.open("a/b/file").unwrap().read_to_end(&mut read).unwrap();
     assert_same_bytes(&read, &data);
 
-    sh(sandbox, "cd /ann; ln -s a link; mkfifo pipe");
+    sh(sandbox, "cd /ann; ln -s a link; mkfifo pipe; echo old >/small/file");
     let listed = files.list("", 2).unwrap();
     let listed: Vec<_> = listed.iter().map(|it| (it.path.to_str().unwrap(), it.kind, &*it.owner)).collect();
     let folders = ["/ann/a", "/ann/a/b", "/ann/link"].map(|path| (path, FileKind::Folder, "ann"));
@@ -120,10 +147,15 @@ fn files_are_written_listed_watched_and_removed() {
         (files.create_dir("a/b/file").err(), ErrorKind::Invalid),
         (files.remove("/").err(), ErrorKind::Invalid),
         (write("/small/file").err(), ErrorKind::Limit),
+        (write("/small/new").err(), ErrorKind::Limit),
     ];
     failures.into_iter().for_each(|(error, kind)| assert_eq!(error.as_ref().unwrap().kind(), kind, "{error:?}"));
 
     let mut watcher = files.watch("~", true).unwrap();
+    write("fresh").unwrap();
+    let events = watcher.events().unwrap();
+    assert!(events.iter().all(|event| event.name == Path::new("fresh")), "{events:?}");
+    assert!(events.iter().any(|event| event.kind == FileEventKind::Written), "{events:?}");
     let mut saw = |name: &str, kind| {
         let events = watcher.events().unwrap();
         assert!(events.iter().any(|event| event.name == Path::new(name) && event.kind == kind), "{events:?}");

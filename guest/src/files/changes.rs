@@ -52,7 +52,9 @@ struct Watch<'a> {
 impl Watch<'_> {
     fn add(&mut self, folder: &Path) -> io::Result<()> {
         let entries = WatchFlags::CREATE | WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::DELETE;
-        let flags = entries | WatchFlags::MOVE | WatchFlags::DELETE_SELF | WatchFlags::ONLYDIR;
+        // The draft of an upload counts as unlinked.
+        let flags =
+            entries | WatchFlags::MOVE | WatchFlags::DELETE_SELF | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         let id = inotify::add_watch(self.queue, folder, flags).map_err(|errno| match errno {
             Errno::NOSPC => io::Error::other("it has too many folders"),
             errno => errno.into(),

@@ -4,6 +4,7 @@
 
 mod changes;
 mod facts;
+mod upload;
 
 use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
@@ -13,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use cinderbox_protocol::frame::{self, HEADER_LEN, Kind, MAX_PAYLOAD};
+use cinderbox_protocol::frame::{self, HEADER_LEN, Kind};
 use cinderbox_protocol::{Failure, FileAction, Reply};
 
 use crate::error::{Error, Result};
@@ -43,7 +44,9 @@ pub fn serve(user: &str, path: &[u8], action: &FileAction, mut host: Host) -> Re
         FileAction::Describe => ("examine", describe(path, &mut host)),
         FileAction::List { depth } => ("list", list(path, *depth, &mut host)),
         FileAction::Read => ("read", read(path, &mut host)),
-        FileAction::Write => ("write", write(path, &account, &mut host).and_then(|()| describe(path, &mut host))),
+        FileAction::Write => {
+            ("write", upload::receive(path, &account, &mut host).and_then(|()| describe(path, &mut host)))
+        }
         FileAction::MakeFolder => ("create", make_folder(path, &account).and_then(|()| describe(path, &mut host))),
         FileAction::Move { to } => {
             let to = &resolve(to, &account.home);
@@ -134,24 +137,6 @@ fn read(path: &Path, host: &mut Host) -> io::Result<()> {
         host.output.write_all(&buffer[..HEADER_LEN + len])?;
         if len == 0 {
             return Ok(());
-        }
-    }
-}
-
-/// Writes in place, so that the file keeps its mode and its links, and those who watch it see it change.
-fn write(path: &Path, account: &Account, host: &mut Host) -> io::Result<()> {
-    make_parents(path, account)?;
-    let mut file = open_regular(path, File::options().write(true).create(true).truncate(true))?;
-    // The files of /proc take no owner.
-    let _ = rustix::fs::fchown(&file, Some(account.uid), Some(account.gid));
-    host.tell(&Reply::Done)?;
-    host.output.flush()?;
-    let mut payload = Vec::new();
-    loop {
-        match frame::read(&mut host.input, MAX_PAYLOAD, &mut payload)? {
-            Kind::Contents if payload.is_empty() => return Ok(()),
-            Kind::Contents => file.write_all(&payload)?,
-            _ => return Err(io::ErrorKind::InvalidData.into()),
         }
     }
 }

@@ -17,8 +17,7 @@ pub struct FileReader {
     has_ended: bool,
 }
 
-/// A file that is being written in place. If this is dropped without [`finish`](Self::finish), the file holds some
-/// of what was written.
+/// New contents for a file, which is created or changed only by [`finish`](Self::finish).
 pub struct FileWriter(pub(super) Exchange);
 
 impl FileReader {

@@ -84,7 +84,8 @@ impl Files {
         self.confirmed(path, FileAction::Read).map(FileReader::new)
     }
 
-    /// Creates or empties a regular file for writing. One that was there keeps its mode.
+    /// Begins to write a regular file. One that is there keeps its mode and links, and to overwrite it takes room
+    /// for the new contents twice.
     pub fn create(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
         self.confirmed(path, FileAction::Write).map(FileWriter)
     }

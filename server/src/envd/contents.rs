@@ -141,8 +141,6 @@ impl Upload {
     fn feed_plain(&mut self, bytes: &[u8]) -> Result<()> {
         match &mut self.form {
             Some(form) => form.feed(bytes, |piece| self.store.take(piece)),
-            // A body that is bad from its start has then emptied no file.
-            None if bytes.is_empty() => Ok(()),
             None => self.store.take(Piece::Data(bytes)),
         }
     }

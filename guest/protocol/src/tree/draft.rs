@@ -23,7 +23,7 @@ impl<'a> Draft<'a> {
 
     /// The umask applies to `mode`.
     pub fn with_mode(folder: BorrowedFd<'a>, mode: Mode) -> io::Result<Self> {
-        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        let flags = OFlags::RDWR | OFlags::CLOEXEC;
         if let Ok(fd) = rustix::fs::openat(folder, c".", flags | OFlags::TMPFILE, mode) {
             return Ok(Self { file: fd.into(), folder, name: None });
         }
