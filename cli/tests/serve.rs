@@ -9,6 +9,8 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use api::{Access, Reply, Server, exchange};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -141,6 +143,28 @@ fn large_requests_surplus_connections_and_silent_strangers_are_turned_away() {
 }
 
 #[test]
+fn clients_that_trickle_a_request_or_read_no_reply_are_cut_off() {
+    let place = Place::new();
+    let server = place.serve(&[]);
+    let key = format!("X-API-Key: {}\r\n", server.key);
+    let polls = || (0..1000).inspect(|_| thread::sleep(Duration::from_millis(200)));
+    let trickle = |beginning: &str| {
+        let mut socket = server.connect();
+        socket.write_all(beginning.as_bytes()).unwrap();
+        assert!(polls().any(|_| socket.write_all(b" ").is_err()), "{beginning}");
+    };
+    let mut deaf = server.connect();
+    deaf.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| trickle("GET /health HTTP/1.1\r\nEndless: a"));
+        scope.spawn(|| trickle(&format!("POST /sandboxes HTTP/1.1\r\n{key}Content-Length: 9999\r\n\r\n")));
+        while deaf.write_all(format!("GET /metrics HTTP/1.1\r\n{key}\r\n").as_bytes()).is_ok() {}
+    });
+    assert!(polls().any(|_| server.metric("connections") == 1), "the client that reads nothing is still there");
+    assert_eq!(server.metric(r#"requests_total{api="control",status="408"}"#), 1);
+}
+
+#[test]
 fn with_a_certificate_it_speaks_only_tls() {
     let (place, own) = (Place::new(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
     let pem = |label: &str, der: &[u8]| {
@@ -201,7 +225,7 @@ fn stored_sandboxes_are_found_listed_in_pages_and_removed() {
     assert_eq!([removed, orphan, damaged, operators].map(|path| fs::exists(path).unwrap()), [false, false, true, true]);
 
     server.call("PUT /sandboxes/i1/paused-retention", json!({ "pausedRetentionSeconds": 3600 })).expect(204);
-    let mut polls = (0..3000).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(50)));
+    let mut polls = (0..3000).inspect(|_| thread::sleep(Duration::from_millis(50)));
     assert!(polls.any(|_| list("").0 == json!(["i3"])), "its retention ran out long ago");
     drop(server);
     place.file("store/server/sandboxes/i6", r#"{"version":2,"record":[]}"#);

@@ -27,8 +27,10 @@ use crate::{Config, credentials, log};
 
 /// A connection that has shown neither the key nor a token by then is closed.
 const PROBATION: Duration = Duration::from_secs(10);
-/// How long one that has may be idle, or leave a reply unread. The SDKs keep idle connections for 5 minutes.
+/// How long one that has may be idle. The SDKs keep idle connections for 5 minutes.
 const IDLE: Duration = Duration::from_secs(600);
+/// How long a client may take nothing of a reply. A command stalls meanwhile, for its other followers too.
+const UNREAD: Duration = Duration::from_secs(60);
 /// For a request's head, and for a piece of its body.
 const BUFFER: usize = 128 << 10;
 /// How long replies get to leave at a stop.
@@ -132,8 +134,9 @@ async fn accept(
 fn tune(socket: &TcpStream) {
     let _ = socket.set_nodelay(true);
     let _ = sockopt::set_socket_keepalive(socket, true);
-    let _ = sockopt::set_tcp_keepidle(socket, IDLE / 10);
-    let _ = sockopt::set_tcp_user_timeout(socket, IDLE.as_millis().try_into().unwrap_or(u32::MAX));
+    let _ = sockopt::set_tcp_keepidle(socket, UNREAD / 2);
+    let _ = sockopt::set_tcp_keepintvl(socket, UNREAD / 6);
+    let _ = sockopt::set_tcp_user_timeout(socket, UNREAD.as_millis().try_into().unwrap_or(u32::MAX));
 }
 
 async fn converse(

@@ -20,7 +20,7 @@ fn write(level: &str, event: &str, fields: &Value) {
     for (name, value) in fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         line += &format!(r#","{name}":{value}"#);
     }
-    // A log that is full or closed must not stop the server.
+    // A full disk or a closed pipe must not stop the server.
     let _ = std::io::stderr().write_all((printable_json(&line) + "}\n").as_bytes());
 }
 

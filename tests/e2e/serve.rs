@@ -7,7 +7,7 @@ use std::thread;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::api::{Access, Server};
+use crate::harness::api::{Access, Reply, Server};
 use crate::harness::{Scratch, Served, wait_until};
 
 fn state(server: &Server, sandbox: &Access) -> Value {
@@ -128,6 +128,8 @@ fn no_request_gets_more_than_the_policy_even_after_it_changes() {
 
     server.end(Signal::TERM);
     assert_eq!(reached(&serve(sites[1], &[]), &open), [false, true]);
+    let server = served.serve(&["--policy", &scratch.file("policy", "timeout = '1s'")]);
+    assert!(server.try_sh(&open, "sleep 100").text().contains("signal: killed"));
 }
 
 #[test]
@@ -182,11 +184,23 @@ fn clients_that_stall_and_vanish_leave_nothing_in_the_server() {
         answered(stream("process.Process/Start", json!({ "process": { "cmd": "cat" } }))),
         answered(stream("filesystem.Filesystem/WatchDir", json!({ "path": "/etc" }))),
         answered(begin("GET /files?path=big", "text/plain", b"", 0)),
-        begin("POST /files?path=part", "application/octet-stream", b"some", 1000),
+        begin("POST /files?path=new/part", "application/octet-stream", b"some", 1000),
     ];
-    server.sh(&sandbox, "until test -s part; do sleep 0.1; done");
+    server.sh(&sandbox, "until test -d new; do sleep 0.1; done");
     assert!(descriptors() + 1 >= before + 2 * clients.len(), "each holds a connection to the guest");
     drop(clients);
     wait_until("their descriptors are closed", || descriptors() <= before);
+    assert_eq!(server.sh(&sandbox, "ls -A new"), "");
+
+    // The server asks for a body when it is ready to hold it.
+    let large_call = |header: &str| {
+        let content_type = format!("application/json\r\nExpect: 100-continue{header}");
+        let socket = begin("POST /process.Process/List", &content_type, b"", 1 << 20);
+        (Reply::read(&socket).status, socket)
+    };
+    let held = [(); 8].map(|()| large_call(""));
+    assert!(held.iter().all(|(status, _)| *status == 100));
+    assert_eq!(large_call("\r\nConnect-Timeout-Ms: 100").0, 504);
+    server.sh(&sandbox, "true");
     server.on(&sandbox, "DELETE {}", Value::Null).expect(204);
 }

@@ -1,13 +1,16 @@
 //! The Connect protocol with its JSON codec. A message of a stream has an envelope: a byte of flags, and its length
 //! as four big-endian bytes. A stream always has the status 200, and its last message says whether it failed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::body::Body as _;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use hyper::{HeaderMap, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::Caller;
@@ -18,6 +21,7 @@ pub const STREAM_TYPE: &str = "application/connect+json";
 const HEADER_LEN: usize = 5;
 const END_OF_STREAM: u8 = 2;
 const MAX_MESSAGE: usize = 16 << 20;
+const SMALL_CALL: u64 = 64 << 10;
 
 /// What a call's headers say of time.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +72,7 @@ pub async fn unary<M: DeserializeOwned, T: Serialize, F: Future<Output = Result<
 ) -> Reply {
     let answer = async {
         let timing = Timing::of_call(request.headers(), UNARY_TYPE)?;
+        let _place = timing.limit(make_room(&request, &caller)).await?;
         let message = parse(&http::read_body(request.into_body(), MAX_MESSAGE).await?)?;
         timing.limit(method(caller, message)).await
     };
@@ -87,6 +92,7 @@ pub async fn streaming<M: DeserializeOwned, F: Future<Output = Result<Body>>>(
     stream_reply(
         timing
             .limit(async {
+                let _place = make_room(&request, &caller).await?;
                 let mut inbox = Inbox(http::read_body(request.into_body(), HEADER_LEN + MAX_MESSAGE).await?);
                 let message = inbox.take()?.ok_or_else(cut_short)?;
                 inbox.finish()?;
@@ -94,6 +100,13 @@ pub async fn streaming<M: DeserializeOwned, F: Future<Output = Result<Body>>>(
             })
             .await,
     )
+}
+
+/// A call is held in memory whole, so those that may be large take turns.
+fn make_room(request: &Request, caller: &Caller) -> impl Future<Output = Result<Option<OwnedSemaphorePermit>>> + use<> {
+    let is_small = request.body().size_hint().upper().is_some_and(|len| len <= SMALL_CALL);
+    let entry = Arc::clone(&caller.entry);
+    async move { Ok(if is_small { None } else { Some(entry.envd.large_calls.enter().await) }) }
 }
 
 pub fn stream_reply(body: Result<Body>) -> Reply {

@@ -60,6 +60,7 @@ pub async fn stream(request: Request, caller: Caller) -> Reply {
 }
 
 async fn relay(mut body: Incoming, caller: Caller) -> Result<Body> {
+    let _place = caller.state().input_streams.try_enter("streams of input")?;
     let (mut inbox, mut job) = (Inbox::default(), None);
     let silent = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the stream of input was silent for 10 minutes");
     while let Some(frame) = tokio::time::timeout(MAX_SILENCE, body.frame()).await.map_err(silent)? {

@@ -29,12 +29,14 @@ use connect::{streaming, unary};
 /// The version of E2B's daemon whose features the SDKs may use.
 pub const VERSION: &str = "0.6.4";
 
-/// What this API remembers of one sandbox. The lanes bound the threads that a guest can tie up, and are apart so
-/// that a command that reads no input can still be killed.
+/// What this API remembers of one sandbox. The lanes bound the threads that a guest can tie up and the memory that
+/// its clients can, and are apart so that a command that reads no input can still be killed.
 #[derive(Default)]
 pub struct State {
     calls: Lane<16>,
+    large_calls: Lane<8>,
     inputs: Lane<8>,
+    input_streams: Lane<16>,
     transfers: Lane<32>,
     watches: Lane<32>,
     watchers: Mutex<HashMap<String, Arc<watch::Polled>>>,

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use cinderbox_sandbox::{Command, Follower, Job, JobEvent, JobInfo, TerminalSize};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -116,7 +117,7 @@ pub async fn connect(caller: Caller, Selection { process }: Selection, timing: T
     follow(follower, has_terminal, timing)
 }
 
-pub async fn list(caller: Caller, _: Value) -> Result<Value> {
+pub async fn list(caller: Caller, _: IgnoredAny) -> Result<Value> {
     let describe = |JobInfo { pid, label, .. }| {
         let Label { config, tag, .. } = Label::decode(&label);
         json!({ "pid": pid, "config": config, "tag": tag })

@@ -9,8 +9,7 @@ use crate::http::{Failure, Result};
 /// How the SDKs write "all traffic".
 const EVERYTHING: &str = "0.0.0.0/0";
 const MAX_RULES: usize = 1000;
-/// Each size of memory costs a template on the host's disk, so a client gets few to choose from.
-const MEMORY_STEP: u64 = 128 << 20;
+const LEAST_MEMORY: u64 = 128 << 20;
 const USUAL: Machine = Machine { cpus: 1, memory: 512 << 20, disk: 4 << 30 };
 
 /// Network rules as E2B means them: all is open unless it is denied, and an allowed host wins over a denied one.
@@ -50,41 +49,53 @@ impl Ceiling {
         Ok(grants)
     }
 
-    /// The machine for an image. A limit of the policy is also the size that a request gets unless it asks for less.
+    /// The machine for an image. The largest is also the one that a request gets unless it asks for less.
     pub fn machine(&self, size: Size) -> Result<Machine> {
-        let Policy { cpus, memory, disk, .. } = self.0;
-        let mut machine = Machine {
-            cpus: size.cpus.or(cpus).unwrap_or(USUAL.cpus),
-            memory: size.memory.or(memory).unwrap_or(USUAL.memory),
-            disk: disk.unwrap_or(USUAL.disk),
-        };
-        self.check(machine)?;
-        machine.memory = machine.memory.next_multiple_of(MEMORY_STEP).min(memory.unwrap_or(u64::MAX));
-        Ok(machine)
+        let largest = self.limits_or(USUAL);
+        let (cpus, memory) = (size.cpus.unwrap_or(largest.cpus), size.memory.unwrap_or(largest.memory));
+        check_fits(Machine { cpus, memory, ..largest }, largest)?;
+        Ok(Machine { cpus, memory: rounded(memory).min(largest.memory), ..largest })
     }
 
+    /// For a saved machine, whose size the operator chose or once allowed.
     pub fn check(&self, machine: Machine) -> Result<()> {
-        // A guest's sizes are rounded up to a MiB.
-        let over =
-            |size: u64, limit: Option<u64>| limit.filter(|limit| size.div_ceil(1 << 20) > limit.div_ceil(1 << 20));
-        let limit = if let Some(cpus) = self.0.cpus.filter(|cpus| machine.cpus > *cpus) {
-            format!("{cpus} vCPUs")
-        } else if let Some(memory) = over(machine.memory, self.0.memory) {
-            format!("{} of memory", format_size(memory))
-        } else if let Some(disk) = over(machine.disk, self.0.disk) {
-            format!("{} of disk", format_size(disk))
-        } else {
-            return Ok(());
-        };
-        Err(Failure::invalid(format!("this server's policy allows a sandbox at most {limit}")))
+        check_fits(machine, self.limits_or(machine))
     }
+
+    fn limits_or(&self, unset: Machine) -> Machine {
+        let Policy { cpus, memory, disk, .. } = self.0;
+        Machine {
+            cpus: cpus.unwrap_or(unset.cpus),
+            memory: memory.unwrap_or(unset.memory),
+            disk: disk.unwrap_or(unset.disk),
+        }
+    }
+}
+
+fn check_fits(machine: Machine, largest: Machine) -> Result<()> {
+    // A guest's sizes are rounded up to a MiB.
+    let is_over = |size: u64, limit: u64| size.div_ceil(1 << 20) > limit.div_ceil(1 << 20);
+    let (limit, key) = if machine.cpus > largest.cpus {
+        (format!("{} vCPUs", largest.cpus), "cpus")
+    } else if is_over(machine.memory, largest.memory) {
+        (format!("{} of memory", format_size(largest.memory)), "memory")
+    } else if is_over(machine.disk, largest.disk) {
+        (format!("{} of disk", format_size(largest.disk)), "disk")
+    } else {
+        return Ok(());
+    };
+    Err(Failure::invalid(format!("a sandbox may have at most {limit}, unless the server's policy raises `{key}`")))
+}
+
+/// Each size of memory costs a template on the host's disk, so a client gets few to choose from.
+fn rounded(memory: u64) -> u64 {
+    memory.max(LEAST_MEMORY).next_power_of_two()
 }
 
 impl Size {
     /// A saved guest cannot change its size.
     pub fn check_is(self, machine: Machine) -> Result<()> {
-        let other_memory =
-            |memory: u64| memory != machine.memory && memory.next_multiple_of(MEMORY_STEP) != machine.memory;
+        let other_memory = |memory: u64| memory != machine.memory && rounded(memory) != machine.memory;
         match self.cpus.is_some_and(|cpus| cpus != machine.cpus) || self.memory.is_some_and(other_memory) {
             true => Err(Failure::unsupported("changing the size of a saved sandbox")),
             false => Ok(()),
@@ -171,5 +182,21 @@ mod tests {
             Ceiling(policy.clone()).machine(size).ok().map(|machine| machine.memory >> 20)
         };
         assert_eq!([None, Some(130), Some(290), Some(301)].map(memory), [Some(300), Some(256), Some(300), None]);
+    }
+
+    #[test]
+    fn a_client_has_few_sizes_to_choose_from() {
+        let sizes = |policy: Policy| {
+            let asked = (1..=8).flat_map(|cpus| (1..=8192).map(move |mib| (cpus, mib << 20)));
+            let ceiling = Ceiling(policy);
+            let given =
+                asked.filter_map(|(cpus, it)| ceiling.machine(Size { cpus: Some(cpus), memory: Some(it) }).ok());
+            Vec::from_iter(given.map(|it| (it.cpus, it.memory >> 20)).collect::<std::collections::BTreeSet<_>>())
+        };
+        let mut policy = Policy::default();
+        assert_eq!(sizes(policy.clone()), [(1, 128), (1, 256), (1, 512)]);
+        assert!(Ceiling(policy.clone()).check(Machine { cpus: 4, ..USUAL }).is_ok(), "the operator saved it");
+        policy.memory = Some(3 << 30);
+        assert_eq!(sizes(policy), [128, 256, 512, 1024, 2048, 3072].map(|mib| (1, mib)));
     }
 }
