@@ -31,6 +31,7 @@ mod network;
 mod oci;
 mod process;
 mod programs;
+mod readme;
 mod repeated;
 mod secrets;
 mod serve;

@@ -1,4 +1,4 @@
-//! The audit log, which a sandbox's supervisor writes. `docs/audit.md` describes it.
+//! The audit log, which a sandbox's supervisor writes. `docs/security.md` describes it.
 
 mod event;
 mod feed;
