@@ -57,9 +57,9 @@ as_root() {
 unpack_registry() (
   say "Unpacking docker-registry into $tools..."
   mkdir -p "$tools"
-  work=$(mktemp -d "$tools/.XXXXXX")
-  trap 'rm -rf "$work"' EXIT
-  cd "$work" && apt-get download -qq docker-registry >&2 && dpkg-deb --extract ./*.deb . && mv usr/bin/docker-registry "$tools"
+  scratch=$(mktemp -d "$tools/.XXXXXX")
+  trap 'rm -rf "$scratch"' EXIT
+  cd "$scratch" && apt-get download -qq docker-registry >&2 && dpkg-deb --extract ./*.deb . && mv usr/bin/docker-registry "$tools"
 )
 
 install_packages() {
@@ -83,6 +83,17 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${packages[@]}" ||
     die "apt could not install ${packages[*]}. Resolve its error above and try again."
 }
+
+# Has the function $2 fill the folder $1, unless it has done so before.
+cached() (
+  mkdir -p "$cache"
+  exec 9>"$cache/tools.lock"
+  flock 9
+  [[ ! -e $1/.complete ]] || return 0
+  rm -rf "$1"
+  "$2" "$1" </dev/null >&2 || die "could not fill $1. Resolve the error above and try again."
+  touch "$1/.complete"
+)
 
 rust_is_recent() { have cargo && [[ $(cargo --version 2>/dev/null) =~ \ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 95)); }
 
