@@ -35,7 +35,7 @@ spec:
           args: [setup]
           resources:
             requests: {cpu: "1", memory: 256Mi}
-            limits: {memory: 1Gi, devices.kubevirt.io/kvm: 1}
+            limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
