@@ -49,6 +49,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Create(_) => emulate::refuse("create")?,
         Action::Fork { .. } => emulate::refuse("fork")?,
         Action::Serve(_) => emulate::refuse("serve")?,
+        Action::Mcp(_) => emulate::refuse("mcp")?,
         Action::Bench(_) => emulate::refuse("bench")?,
         _ => {}
     }

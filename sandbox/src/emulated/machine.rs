@@ -91,12 +91,8 @@ impl Machine {
         Ok((Self { host: host.spawn().to("start bash")?, _scripts: scripts }, ours))
     }
 
-    /// The exit status of a host that has closed its channel.
-    pub fn finish(mut self) -> Option<i32> {
-        self.wait_a_moment()
-    }
-
-    fn wait_a_moment(&mut self) -> Option<i32> {
+    /// The exit status of a host that is about to end.
+    pub fn wait_a_moment(&mut self) -> Option<i32> {
         let began = Instant::now();
         while began.elapsed() < Duration::from_secs(10) {
             match self.host.try_wait().ok()? {
@@ -110,7 +106,7 @@ impl Machine {
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        // Asked nicely, the script waits until QEMU has gone.
+        // On SIGTERM, the script waits until QEMU has gone.
         if let Ok(None) = self.host.try_wait() {
             let _ = rustix::process::kill_process(rustix::process::Pid::from_child(&self.host), Signal::TERM);
             self.wait_a_moment();

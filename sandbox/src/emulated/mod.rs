@@ -68,7 +68,7 @@ pub fn run(
     let began = Instant::now();
     staging::sweep(store)?;
     let shown = Shown::gather(store, options)?;
-    let (machine, socket) = Machine::start(store, &shown, command.stdin)?;
+    let (mut machine, socket) = Machine::start(store, &shown, command.stdin)?;
     let signals = Signals(socket.try_clone().to("copy a socket")?);
     let patience = options.start_timeout.unwrap_or(PATIENCE);
     // A boot, and each step of a template's making.
@@ -117,7 +117,7 @@ pub fn run(
         Some(io::ErrorKind::InvalidData) => return Err(failed("broke the rules")),
         _ => {}
     }
-    match (machine.finish(), report) {
+    match (machine.wait_a_moment(), report) {
         (Some(0), Some(report)) => Ok(vetted(report, began)),
         (Some(141), _) => Ok(Report::killed_by(13)),
         _ => Err(failed("failed").with_remedy("mend what the lines above name, and try again")),
