@@ -10,7 +10,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io};
 
+use rustix::fs::{Mode, OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
+use rustix::stdio;
 
 use super::files::Shown;
 use super::inside::{PROGRAM, STORE};
@@ -76,7 +78,8 @@ impl Machine {
         }
         let folders = env::join_paths(libraries.iter().filter_map(|library| library.parent())).unwrap_or_default();
         host.arg("--env").arg([OsStr::new("LD_LIBRARY_PATH"), &folders].join(OsStr::new("=")));
-        host.args(["--", PROGRAM]).stdin(if stdin { Stdio::inherit() } else { Stdio::null() });
+        host.args(["--", PROGRAM]).stdin(if stdin { blocking(stdio::stdin())? } else { Stdio::null() });
+        host.stdout(blocking(stdio::stdout())?).stderr(blocking(stdio::stderr())?);
 
         let tie = move || {
             // A terminal's signals are for the command, and would end QEMU.
@@ -113,6 +116,19 @@ impl Drop for Machine {
         }
         let _ = self.host.kill().and_then(|()| self.host.wait());
     }
+}
+
+/// The relays would give up on a stream that the caller left non-blocking. Its flags are the caller's too, so it is
+/// opened anew.
+fn blocking(stream: BorrowedFd<'_>) -> Result<Stdio> {
+    let flags = fcntl_getfl(stream).to("inspect a standard stream")?;
+    if !flags.contains(OFlags::NONBLOCK) || rustix::fs::tell(stream).is_ok() {
+        return Ok(Stdio::inherit());
+    }
+    let path = format!("/proc/self/fd/{}", stream.as_raw_fd());
+    let own = rustix::fs::open(path, flags | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
+    let own = own.and_then(|own| fcntl_setfl(&own, flags - OFlags::NONBLOCK).map(|()| own.into()));
+    own.to("use a non-blocking stream with --emulate").map_err(|error| error.with_remedy("pipe it through `cat`"))
 }
 
 /// This program's loader and shared libraries, by the names under which they were loaded. A static one has none.
