@@ -32,6 +32,7 @@ mod oci;
 mod process;
 mod programs;
 mod readme;
+mod registries;
 mod repeated;
 mod secrets;
 mod serve;
