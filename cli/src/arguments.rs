@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cinderbox_sandbox::{Command, Error, ErrorKind, Options, Result, units};
+use cinderbox_sandbox::{Command, CpuBaseline, Error, ErrorKind, Options, Result, units};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{copy, env_file, images, policy, serve, snapshots, terminal};
@@ -155,6 +155,9 @@ pub struct Start {
     /// vCPUs, from 1 to 32 [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
     cpus: Option<u8>,
+    /// Hold the CPU to x86-64-v2 or x86-64-v3, so that snapshots move between unlike hosts of one vendor
+    #[arg(long, value_name = "LEVEL")]
+    cpu_baseline: Option<CpuBaseline>,
     /// Memory [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     memory: Option<u64>,
@@ -225,6 +228,7 @@ impl Start {
         (options.cpus, options.memory, options.disk, options.console) =
             (self.cpus, self.memory, self.disk, self.console);
         (options.pids, options.cpu_time, options.audit) = (self.pids, self.cpu_time, self.audit);
+        options.cpu_baseline = self.cpu_baseline;
         options.strict_jail = self.jail.is_some_and(|mode| mode == "strict");
         options.start_timeout = start_timeout()?;
         let timeout = self.policy.apply_to(&mut options)?;

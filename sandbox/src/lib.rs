@@ -66,6 +66,7 @@ mod workspace;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cinderbox_protocol::FileEventKind;
+pub use cinderbox_snapshot::CpuBaseline;
 pub use command::{Command, TerminalSize};
 pub use copy::Copied;
 pub use doctor::{Check, Verdict};

@@ -339,6 +339,7 @@ impl State {
             Cause::Memory => Error::invalid(message, "give it more with --memory"),
             Cause::State => Error::new(ErrorKind::Snapshot, message, "get a whole copy of it, or save it again"),
             Cause::Cpu => Error::new(ErrorKind::Snapshot, message, "use a host like the one that saved it"),
+            Cause::Baseline => Error::new(ErrorKind::Host, message, "give a lower --cpu-baseline, or leave it out"),
             Cause::Jail => {
                 Error::new(ErrorKind::Host, message, "`cinderbox doctor` has the remedies; or leave out --jail strict")
             }

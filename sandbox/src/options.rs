@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cinderbox_snapshot::Shape;
+use cinderbox_snapshot::{CpuBaseline, Manifest, Shape};
 use minicbor::{Decode, Encode};
 
 use crate::{Error, Grants, Result, format_size};
@@ -19,7 +19,8 @@ pub struct Options {
     pub image: Option<String>,
     /// Refuse an image that the store lacks, and contact no registry.
     pub no_pull: bool,
-    /// The snapshot to start from instead. It fixes the machine: `cpus`, `memory` and `disk` must be unset or equal.
+    /// The snapshot to start from instead. It fixes the machine: `cpus`, `cpu_baseline`, `memory` and `disk` must be
+    /// unset or equal.
     pub snapshot: Option<String>,
     /// Boot the guest instead of restoring its template.
     pub cold: bool,
@@ -27,6 +28,8 @@ pub struct Options {
     pub kernel: Option<PathBuf>,
     /// 1 to 32 vCPUs; 1 if unset.
     pub cpus: Option<u8>,
+    /// Show the guest only this level's CPU features, so that its snapshots move between unlike hosts of one vendor.
+    pub cpu_baseline: Option<CpuBaseline>,
     /// Bytes of memory, rounded up to a MiB; 512 MiB if unset.
     pub memory: Option<u64>,
     /// Bytes of scratch disk, rounded up to a MiB; 4 GiB if unset.
@@ -114,8 +117,9 @@ impl Options {
         }
     }
 
-    /// Refuses what would change the machine of the snapshot `name`, which has `shape`.
-    pub(crate) fn check_fits(&self, name: &str, shape: Shape) -> Result<()> {
+    /// Refuses what would change the machine of the snapshot `name`.
+    pub(crate) fn check_fits(&self, name: &str, manifest: &Manifest) -> Result<()> {
+        let (shape, baseline) = (manifest.shape, manifest.guest.cpu_baseline);
         let differs = |wanted: Option<u64>, size: u64| {
             wanted.is_some_and(|bytes| bytes.div_ceil(Shape::UNIT) != size / Shape::UNIT)
         };
@@ -124,12 +128,15 @@ impl Options {
             (self.kernel.is_some(), "--kernel"),
             (self.cold, "--cold"),
             (self.cpus.is_some_and(|cpus| cpus != shape.cpus), "--cpus"),
+            (self.cpu_baseline.is_some() && self.cpu_baseline != baseline, "--cpu-baseline"),
             (differs(self.memory, shape.memory), "--memory"),
             (differs(self.disk, shape.disk), "--disk"),
         ];
         let Some((_, option)) = conflicts.iter().find(|(conflict, _)| *conflict) else { return Ok(()) };
         let (cpus, memory, disk) = (shape.cpus, format_size(shape.memory), format_size(shape.disk));
-        let message = format!("the snapshot {name} fixes its machine (--cpus {cpus} --memory {memory} --disk {disk})");
+        let baseline = baseline.map(|level| format!(" --cpu-baseline {level}")).unwrap_or_default();
+        let message =
+            format!("the snapshot {name} fixes its machine (--cpus {cpus} --memory {memory} --disk {disk}{baseline})");
         Err(Error::invalid(message, format!("leave out {option}, or start without --from")))
     }
 

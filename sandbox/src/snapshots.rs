@@ -17,6 +17,8 @@ pub struct SnapshotInfo {
     pub name: String,
     pub image: String,
     pub cpus: u8,
+    /// Such as `x86-64-v3`.
+    pub cpu_baseline: Option<String>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     /// Seconds since 1970.
@@ -42,6 +44,7 @@ impl Store {
             name: name.into(),
             image: one_line(&guest.image.name),
             cpus: shape.cpus,
+            cpu_baseline: guest.cpu_baseline.map(|level| level.to_string()),
             memory_bytes: shape.memory,
             disk_bytes: shape.disk,
             saved_at,

@@ -76,7 +76,7 @@ pub enum Beginning<'a> {
 pub fn begin<T>(store: &Store, options: &Options, start: impl Fn(&File, Beginning<'_>) -> Result<T>) -> Result<T> {
     if let Some(name) = &options.snapshot {
         let (folder, snapshot) = snapshots::open(store, name)?;
-        options.check_fits(name, snapshot.manifest.shape)?;
+        options.check_fits(name, &snapshot.manifest)?;
         let started = start(&host::open_kvm(false)?, Beginning::Restore(&folder, snapshot.into()));
         return started.map_err(|error| snapshots::refusal(name, error));
     }
@@ -149,7 +149,12 @@ pub fn open_boot(store: &Store, image_folder: &Path, shape: Shape, options: &Opt
             image::remedy(&info.name),
         ));
     }
-    let guest = Guest { image: info, protocol: cinderbox_protocol::VERSION, working_sets: Vec::new() };
+    let guest = Guest {
+        image: info,
+        protocol: cinderbox_protocol::VERSION,
+        working_sets: Vec::new(),
+        cpu_baseline: options.cpu_baseline,
+    };
     Ok(Box::new(Boot { shape, kernel, image, guest, for_template: !options.cold }))
 }
 

@@ -53,6 +53,7 @@ impl<'a> Template<'a> {
             (kernel.len(), kernel.dev(), kernel.ino(), kernel.ctime(), kernel.ctime_nsec()).hash(&mut hasher);
         }
         host::hash_cpu(&mut hasher);
+        options.cpu_baseline.hash(&mut hasher);
         let Shape { cpus, memory, disk } = shape;
         let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
         Ok(Self { store, kvm, options, shape, folder: image_folder.join(name), image_folder })

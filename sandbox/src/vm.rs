@@ -91,10 +91,14 @@ impl Vm {
     pub fn launch(store: &Store, kvm: &File, source: Source, limits: Limits, watch: Watch) -> Result<Self> {
         let Watch { console, trace } = watch;
         let (scratch, workspace) = (store.scratch_file()?, OnceLock::new());
+        let cpu_baseline = match &source {
+            Source::Boot(boot) => boot.guest.cpu_baseline,
+            Source::Restore(snapshot, _) => snapshot.manifest.guest.cpu_baseline,
+        };
         let spawn = |shape: Shape, origin: Origin, image: &File, more: Vec<&File>| {
             let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(more).map(AsFd::as_fd).collect();
             let jail = jail::Terms { strict: limits.strict_jail, cpu_time: limits.cpu_time };
-            let launch = Command::Launch(Launch { shape, origin, jail, measure: trace });
+            let launch = Command::Launch(Launch { shape, origin, jail, measure: trace, cpu_baseline });
             Monitor::spawn(Some(store), &launch, &files, limits, console)
         };
         match source {

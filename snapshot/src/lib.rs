@@ -4,6 +4,7 @@
 //! layer files. Memory and the scratch disk are each a [`Table`] of extents over those layers.
 //! `docs/snapshots.md` gives the bytes.
 
+mod baseline;
 pub mod changes;
 mod compact;
 mod contents;
@@ -16,6 +17,7 @@ mod working_set;
 
 use std::io;
 
+pub use baseline::CpuBaseline;
 pub use compact::Caps;
 pub use contents::{Contents, Space};
 pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
-use crate::{Caps, Error, FORMAT_VERSION, Layer, PAGE, Result, Space, Table, WorkingSet, malformed};
+use crate::{Caps, CpuBaseline, Error, FORMAT_VERSION, Layer, PAGE, Result, Space, Table, WorkingSet, malformed};
 
 const MAGIC: [u8; 8] = *b"CINDSNAP";
 const HEADER_LEN: usize = 20;
@@ -59,6 +59,9 @@ pub struct Guest {
     pub protocol: u32,
     #[n(2)]
     pub working_sets: Vec<WorkingSet>,
+    /// The level to which its CPU was held at boot.
+    #[n(3)]
+    pub cpu_baseline: Option<CpuBaseline>,
 }
 
 /// The read-only disk, and how commands start in it.

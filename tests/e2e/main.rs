@@ -2,6 +2,7 @@
 
 mod audit;
 mod bad_input;
+mod baselines;
 mod bench;
 mod clocks;
 mod copy;

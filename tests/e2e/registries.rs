@@ -5,7 +5,8 @@ use crate::oci::{Registry, tool};
 
 /// Writes a root tarball with Python and little else, because the emulator takes minutes to compress the default image.
 const PYTHON_ALONE: &str = "tar -ch /usr/bin/python3 $(ldd /usr/bin/python3 | grep -o '/[^ ]*') \
-                            /usr/lib/python3.*/{os.py,encodings} 2>/dev/null";
+                            /usr/lib/python3.*/{os.py,encodings} \
+                            --no-recursion /usr/lib/python3.*/lib-dynload 2>/dev/null";
 /// Counts, in its memory alone, how often it was asked.
 const COUNTER: &str = r#"
 import os

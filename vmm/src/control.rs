@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use cinderbox_snapshot::{Caps, Contents, Layer, Manifest, Shape, Space, Table, WorkingSet};
+use cinderbox_snapshot::{Caps, Contents, CpuBaseline, Layer, Manifest, Shape, Space, Table, WorkingSet};
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 use rustix::io::retry_on_intr;
@@ -60,6 +60,9 @@ pub struct Launch {
     /// Asks for [`Event::Measured`].
     #[n(3)]
     pub measure: bool,
+    /// The level to hold a booting guest to, or that a restored one was held to.
+    #[n(4)]
+    pub cpu_baseline: Option<CpuBaseline>,
 }
 
 #[derive(Debug, Encode, Decode)]

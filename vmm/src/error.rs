@@ -29,6 +29,9 @@ pub enum Cause {
     /// The host denies a layer of a strict jail.
     #[n(6)]
     Jail,
+    /// The host's CPU is below the baseline.
+    #[n(7)]
+    Baseline,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

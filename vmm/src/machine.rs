@@ -41,7 +41,7 @@ pub struct Machine {
 impl Machine {
     /// Builds the machine that `launch` describes. Its vCPUs run once `Paused` is dropped.
     pub fn new(
-        Launch { shape, origin, .. }: Launch,
+        Launch { shape, origin, cpu_baseline, .. }: Launch,
         kvm: &Kvm,
         mut files: impl Iterator<Item = OwnedFd>,
         pagemap: Pagemap,
@@ -93,11 +93,12 @@ impl Machine {
         measure::open_counters(&vcpus);
         measure::step("create the vCPUs");
         let host = cpu::model::of_host(kvm, &vcpus[0], shape.cpus)?;
-        let model = match &saved {
-            Some(saved) => cpu::model::admit(kvm, &saved.cpu, &host, shape.cpus)?,
-            None => host.clone(),
+        let model = match (&saved, cpu_baseline) {
+            (Some(saved), _) => cpu::model::admit(kvm, saved, &host, shape.cpus, cpu_baseline.is_some())?,
+            (None, Some(level)) => cpu::model::at_baseline(&host, level, shape.memory)?,
+            (None, None) => host.clone(),
         };
-        (0..).zip(&vcpus).try_for_each(|(id, vcpu)| cpu::model::apply(vcpu, id, &model, &host))?;
+        (0..).zip(&vcpus).try_for_each(|(id, vcpu)| cpu::model::apply(kvm, vcpu, id, &model, &host))?;
         measure::step("CPU model");
 
         let serial_interrupt = vm.interrupt(layout::SERIAL_IRQ)?;

@@ -10,7 +10,7 @@ use minicbor::{Decode, Encode};
 
 use crate::command::bytes;
 use crate::options::Limits;
-use crate::{Command, Options, Report};
+use crate::{Command, CpuBaseline, Options, Report};
 
 /// Twice the limit on a command's arguments and variables.
 const MAX_LEN: u32 = 4 << 20;
@@ -40,6 +40,8 @@ pub struct Job {
     stdin: bool,
     #[n(10)]
     timeout: Option<Duration>,
+    #[n(11)]
+    cpu_baseline: Option<CpuBaseline>,
 }
 
 /// The later messages in.
@@ -80,6 +82,7 @@ impl Job {
             user: command.user.clone(),
             stdin: command.stdin,
             timeout: command.timeout,
+            cpu_baseline: options.cpu_baseline,
         }
     }
 
@@ -87,6 +90,7 @@ impl Job {
         let mut options = Options::default();
         (options.snapshot, options.cold, options.console) = (self.snapshot, self.cold, self.console);
         (options.cpus, options.memory, options.disk) = self.size;
+        options.cpu_baseline = self.cpu_baseline;
         let Limits { patience, pids, cpu_time, strict_jail, .. } = self.limits;
         (options.start_timeout, options.pids, options.cpu_time, options.strict_jail) =
             (Some(patience), pids, cpu_time, strict_jail);

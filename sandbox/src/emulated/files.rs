@@ -34,7 +34,7 @@ impl Shown {
     pub fn gather(store: &Store, options: &Options) -> Result<Self> {
         if let Some(name) = &options.snapshot {
             let (folder, Snapshot { manifest, .. }) = snapshots::open(store, name)?;
-            options.check_fits(name, manifest.shape)?;
+            options.check_fits(name, &manifest)?;
             let shown = Self::new(store, manifest.shape, None)?;
             shown.add_snapshot(&folder, &manifest, &Path::new("snapshots").join(name))?;
             return Ok(shown);

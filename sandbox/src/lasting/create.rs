@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cinderbox_snapshot::{Guest, IMAGE_FILE, Image, Manifest, STATE_FILE, Shape};
+use cinderbox_snapshot::{Guest, IMAGE_FILE, Manifest, STATE_FILE, Shape};
 use cinderbox_vmm::control;
 
 use super::audited;
@@ -112,7 +112,7 @@ impl Store {
                 Beginning::Restore(folder, snapshot) => draft.restore(folder, &snapshot.manifest),
                 Beginning::Boot(folder, boot) => {
                     let Boot { shape, kernel, guest, .. } = *boot;
-                    draft.launch(folder, [IMAGE_FILE.into()], shape, guest.image.clone(), Some((guest, kernel)))
+                    draft.launch(folder, [IMAGE_FILE.into()], shape, guest, Some(kernel))
                 }
             }
         })
@@ -123,7 +123,7 @@ impl Draft<'_> {
     /// Starts it from the snapshot in `folder`.
     pub fn restore(self, folder: &Path, manifest: &Manifest) -> Result<Sandbox> {
         let files = manifest.shared_files().chain([STATE_FILE.into()]);
-        self.launch(folder, files, manifest.shape, manifest.guest.image.clone(), None)
+        self.launch(folder, files, manifest.shape, manifest.guest.clone(), None)
     }
 
     /// The sandbox gets its own links to the `files` in `from`, so that it outlives whatever it came from.
@@ -132,8 +132,8 @@ impl Draft<'_> {
         from: &Path,
         files: impl IntoIterator<Item = String>,
         shape: Shape,
-        image: Image,
-        boot: Option<(Guest, File)>,
+        guest: Guest,
+        kernel: Option<File>,
     ) -> Result<Sandbox> {
         let Self { store, kvm, name, snapshot, parent, terms, grants, console, transient, log } = self;
         let (mut first_half, socket) = helper::spawn_supervisor().to("start the supervisor")?;
@@ -144,11 +144,21 @@ impl Draft<'_> {
             workspace::inherit(from, &staging.path())?;
         }
         let (host, created_at) = (HostId::of_this_host(), host::now().as_secs());
-        let record =
-            Record { host, created_at, shape, image, snapshot, parent, terms, id: u64::from_le_bytes(host::random()) };
+        let (image, cpu_baseline) = (guest.image.clone(), guest.cpu_baseline);
+        let record = Record {
+            host,
+            created_at,
+            shape,
+            image,
+            snapshot,
+            parent,
+            terms,
+            id: u64::from_le_bytes(host::random()),
+            cpu_baseline,
+        };
         Folder(staging.path()).write_record(&record)?;
 
-        let (boot, kernel) = boot.unzip();
+        let boot = kernel.is_some().then_some(guest);
         let audit_id = log.map(|log| log.id().into());
         let plan = Plan {
             store: bytes(store.root()),

@@ -23,6 +23,8 @@ pub struct SandboxInfo {
     /// The sandbox that it was forked from.
     pub parent: Option<String>,
     pub cpus: u8,
+    /// Such as `x86-64-v3`.
+    pub cpu_baseline: Option<String>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub pids: Option<u32>,
@@ -113,6 +115,7 @@ impl Sandbox {
             snapshot: record.snapshot.clone(),
             parent: record.parent.clone(),
             cpus: record.shape.cpus,
+            cpu_baseline: record.cpu_baseline.map(|level| level.to_string()),
             memory_bytes: record.shape.memory,
             disk_bytes: record.shape.disk,
             pids: record.terms.limits.pids,

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use cinderbox_protocol::Bytes;
-use cinderbox_snapshot::{Guest, Image, Shape};
+use cinderbox_snapshot::{CpuBaseline, Guest, Image, Shape};
 use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 
@@ -38,6 +38,8 @@ pub struct Record {
     /// Tells it from an earlier or later sandbox of the same name.
     #[n(7)]
     pub id: u64,
+    #[n(8)]
+    pub cpu_baseline: Option<CpuBaseline>,
 }
 
 /// What a sandbox's forks inherit, and its snapshots do not.

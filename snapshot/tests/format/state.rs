@@ -26,7 +26,7 @@ pub fn manifest() -> Manifest {
         memory: forged(&[[1, 2, 7, 3]]),
         disk: Table::default(),
         machine: vec![0xaa].into(),
-        guest: Guest { image, protocol: 1, working_sets: vec![set] },
+        guest: Guest { image, protocol: 1, working_sets: vec![set], cpu_baseline: None },
         saved_at: 10,
         added_pages: 11,
     }

@@ -3,6 +3,9 @@
 //! That leaves out nested virtualization, performance counters, machine checks, MTRRs, TSX, protection keys,
 //! shadow stacks, AMX and whatever comes next, and it keeps the XSAVE area within the 4 KiB of `KVM_GET_XSAVE`.
 
+mod baseline;
+
+pub use baseline::restrict;
 use cinderbox_snapshot::machine::CpuidLeaf;
 
 const EAX: usize = 0;

@@ -1,7 +1,7 @@
 //! Saves and restores one vCPU. The order of the calls matters, and each step says why.
 
 use cinderbox_snapshot::machine::{CpuModel, Msr, Vcpu};
-use kvm_bindings::{Msrs, kvm_mp_state, kvm_msr_entry};
+use kvm_bindings::{Msrs, kvm_mp_state, kvm_msr_entry, kvm_xcrs};
 use kvm_ioctls::VcpuFd;
 use minicbor::bytes::ByteVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -11,6 +11,7 @@ use crate::error::{Cause, Context, Result};
 
 pub const MISC_ENABLE: u32 = 0x1a0;
 pub const TSC: u32 = 0x10;
+pub const KVM_CLOCK: u32 = 0x4b56_4d01;
 const TSC_DEADLINE: u32 = 0x6e0;
 
 /// The MSRs that a guest can change, each with the features of which it needs one. EFER, the APIC's base and the
@@ -23,7 +24,7 @@ const MSRS: &[(u32, &[&str])] = &[
     (0x176, &[]),                                                                                 // SYSENTER_EIP
     (MISC_ENABLE, &[]),
     (0x277, &[]),                        // PAT
-    (0x4b56_4d01, &["kvmclock"]),        // where KVM publishes the time
+    (KVM_CLOCK, &["kvmclock"]),          // where KVM publishes the time
     (0x4b56_4d04, &["kvm_pv_eoi"]),      // where the guest ends interrupts
     (0xc000_0081, &[]),                  // STAR
     (0xc000_0082, &[]),                  // LSTAR
@@ -77,7 +78,11 @@ pub fn restore(vcpu: &VcpuFd, saved: &Vcpu, tsc: u64) -> Result<()> {
     // These hold the APIC's mode, which decides how its registers are read.
     accepted(vcpu.set_sregs(&parse(&saved.sregs)?), "special registers")?;
     accepted(vcpu.set_regs(&parse(&saved.regs)?), "registers")?;
-    accepted(vcpu.set_xcrs(&parse(&saved.xcrs)?), "XCR0")?;
+    // A guest without XSAVE has XCR0 as it is at reset, and a host without XSAVE refuses even that.
+    let xcrs: kvm_xcrs = parse(&saved.xcrs)?;
+    if !matches!((xcrs.nr_xcrs, xcrs.xcrs[0].value), (0, _) | (1, 1)) {
+        accepted(vcpu.set_xcrs(&xcrs), "XCR0")?;
+    }
     // SAFETY: KVM reads past the structure only for features that a process enables with `arch_prctl`. This has none.
     accepted(unsafe { vcpu.set_xsave(&parse(&saved.xsave)?) }, "vector registers")?;
     accepted(vcpu.set_debug_regs(&parse(&saved.debug_regs)?), "debug registers")?;
