@@ -65,12 +65,10 @@ fn the_whole_root_is_writable() {
 fn root_in_the_guest_cannot_change_the_image() {
     let home = Home::without_templates();
     home.detach(&home.image());
-    // A store gains its programs at the first start.
-    let listing = || home.listing().into_iter().filter(|line| !line.starts_with("programs/")).collect::<Vec<_>>();
-    let before = (listing(), read(&home.image(), 0, 1 << 20));
+    let before = (home.listing(), read(&home.image(), 0, 1 << 20));
     let script = "blockdev --setrw /dev/vda; dd if=/dev/urandom of=/dev/vda bs=1M count=1 oflag=direct";
     home.sh(&["--cold"], script).finish().exited(1).said("/dev/vda");
-    assert_eq!(listing(), before.0);
+    assert_eq!(home.listing(), before.0);
     assert_same_bytes(&read(&home.image(), 0, 1 << 20), &before.1);
 }
 

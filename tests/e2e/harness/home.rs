@@ -94,9 +94,11 @@ impl Home {
         entries(&self.image_folder().join("templates")).into_iter().filter(|path| path.is_dir()).collect()
     }
 
-    /// A line for everything in the store, which changes if a file is written to or replaced.
+    /// A line for everything in the store, which changes if a file is written to or replaced. It leaves
+    /// out the copies of our own programs, which any first start makes.
     pub fn listing(&self) -> Vec<String> {
         let (mut lines, mut pending) = (Vec::new(), entries(&self.root));
+        pending.retain(|path| !path.ends_with("programs"));
         while let Some(path) = pending.pop() {
             let (name, about) = (path.strip_prefix(&self.root).unwrap().display(), path.symlink_metadata().unwrap());
             if about.is_dir() {
