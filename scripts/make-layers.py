@@ -17,7 +17,7 @@ FILES_PER_FOLDER = 12
 SPREAD = 2.0
 
 
-def sample(rng):
+def sample(rng: random.Random) -> bytes:
     """Text and binary in turns, far longer than the window of gzip."""
     words = [rng.randbytes(rng.randint(1, 5)).hex().encode() for _ in range(300)]
     parts = []
@@ -26,13 +26,22 @@ def sample(rng):
     return b"".join(parts)
 
 
-def add(tar, path, data=b"", kind=tarfile.REGTYPE):
+def add(
+    tar: tarfile.TarFile, path: str, data: bytes = b"", kind: bytes = tarfile.REGTYPE
+) -> None:
     info = tarfile.TarInfo(path)
     info.type, info.size, info.mode, info.mtime = kind, len(data), 0o755, 1_700_000_000
     tar.addfile(info, io.BytesIO(data))
 
 
-def write_layer(tar, index, total, mean, rng, pool):
+def write_layer(
+    tar: tarfile.TarFile,
+    index: int,
+    total: int,
+    mean: int,
+    rng: random.Random,
+    pool: bytes,
+) -> int:
     count = 0
     while total > 0:
         folder = f"usr/lib/layer{index}/package{count // 200}/module{count // FILES_PER_FOLDER}"
@@ -49,7 +58,7 @@ def write_layer(tar, index, total, mean, rng, pool):
     return count
 
 
-def main():
+def main() -> None:
     folder, total, mean = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     rng = random.Random(1)
     pool, count = sample(rng), 0
