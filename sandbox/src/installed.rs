@@ -42,7 +42,9 @@ pub fn adopt(store: &Store, options: &Options) -> Result<bool> {
         unpacking.on_progress(move |_| options.progress("unpacking the default image"));
         take_image(store, &package, &unpacking)?;
     }
-    if store.kernel().is_symlink() || !store.kernel().exists() {
+    let is_packaged =
+        fs::read_link(store.kernel()).is_ok_and(|to| to.ends_with(Path::new("lib/cinderbox").join(KERNEL)));
+    if is_packaged || !store.kernel().exists() {
         take_kernel(store, &package)?;
     }
     Ok(true)

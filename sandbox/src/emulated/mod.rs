@@ -95,7 +95,8 @@ pub fn run(
                 News::Ended(ended) => {
                     report = Some(*ended);
                     channel::send(&mut link, &Order::Proceed)?;
-                    // The channel closes when all of the output has been delivered.
+                    // The channel closes when all of the output has been delivered, which is up to its reader.
+                    link.deadline = None;
                     return link.read(&mut [0]).map(|_| Ok(()));
                 }
                 _ => return Err(io::ErrorKind::InvalidData.into()),
