@@ -1,6 +1,7 @@
 //! The command line, and how it becomes the library's options.
 
 use std::ffi::{OsStr, OsString};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -84,6 +85,25 @@ pub enum Action {
     Doctor(Format),
     /// Measure what sandboxes cost, alone or against Firecracker
     Bench(cinderbox_bench::Arguments),
+}
+
+impl Action {
+    /// Parses a valid `run` or `exec`. Describing every other command to clap would be a sixth of an `exec`'s time.
+    pub fn parse_quickly() -> Option<Self> {
+        let words: Vec<_> = std::env::args_os().skip(1).collect();
+        match words.first()?.as_bytes() {
+            b"run" => parse_alone(words).map(Self::Run),
+            b"exec" => parse_alone(words).map(Self::Exec),
+            _ => None,
+        }
+    }
+}
+
+/// Help and errors are left to the parser of all commands.
+fn parse_alone<T: Args>(words: Vec<OsString>) -> Option<T> {
+    // Freeing these would only take time.
+    let mut parser = ManuallyDrop::new(T::augment_args(clap::Command::new("").args_override_self(true)));
+    T::from_arg_matches_mut(&mut ManuallyDrop::new(parser.try_get_matches_from_mut(words).ok()?)).ok()
 }
 
 #[derive(Args, Clone, Copy)]

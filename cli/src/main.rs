@@ -33,8 +33,8 @@ const FAILURE: u8 = 125;
 extern "C" fn main() -> libc::c_int {
     output::open_closed_streams();
     signals::prepare();
-    let status = match Arguments::try_parse() {
-        Ok(arguments) => perform(arguments.action),
+    let status = match Action::parse_quickly().map_or_else(|| Arguments::try_parse().map(|all| all.action), Ok) {
+        Ok(action) => perform(action),
         Err(_) if let Some(folder) = manuals::requested() => manuals::write(&folder).map(|()| 0),
         Err(error) => {
             run::report_bad_usage(&error);
