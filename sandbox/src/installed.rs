@@ -11,7 +11,7 @@ use cinderbox_rootfs::source;
 use crate::error::Context;
 use crate::setup::{ORIGIN_FILE, stamp};
 use crate::staging::Staging;
-use crate::store::{create_folder, open_lock};
+use crate::store::{create_folder, wait_for_lock};
 use crate::{ErrorKind, ImageOptions, Options, Result, Store, image};
 
 const KERNEL: &str = "vmlinux";
@@ -32,7 +32,7 @@ pub fn adopt(store: &Store, options: &Options) -> Result<bool> {
     create_folder(store.root())?;
     // Of many first runs, one converts the image.
     let path = store.root().join("installed.lock");
-    let _turn = open_lock(&path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", &path)?;
+    let _turn = wait_for_lock(&path)?;
     let is_ours = match image::find(store, image::DEFAULT) {
         Ok(folder) => fs::read_to_string(folder.join(ORIGIN_FILE)).is_ok_and(|origin| origin.starts_with(ORIGIN)),
         Err(error) => error.kind() == ErrorKind::NotFound,

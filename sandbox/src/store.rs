@@ -112,3 +112,8 @@ pub(crate) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
 pub(crate) fn open_lock(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }
+
+/// The lock is held until the file is closed.
+pub(crate) fn wait_for_lock(path: &Path) -> Result<File> {
+    open_lock(path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", path)
+}

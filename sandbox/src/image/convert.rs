@@ -14,7 +14,7 @@ use cinderbox_snapshot::{IMAGE_FILE, Image};
 use super::{DEFAULT, DIGEST_FILE, ImageInfo};
 use crate::error::Context;
 use crate::staging::{self, Staging};
-use crate::store::open_lock;
+use crate::store::wait_for_lock;
 use crate::{Error, ErrorKind, Options, Result, Store, format_size};
 
 /// How an image is pulled or imported, or a snapshot pushed or pulled.
@@ -208,7 +208,7 @@ pub struct Turn(PathBuf, #[expect(dead_code, reason = "closing it ends the turn"
 impl Turn {
     pub fn wait(store: &Store, name: &str) -> Result<Self> {
         let path = store.folder("tmp")?.join(Digest::of(name.as_bytes()).to_string().replace(':', "-"));
-        let lock = open_lock(&path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", &path)?;
+        let lock = wait_for_lock(&path)?;
         Ok(Self(path, lock))
     }
 }

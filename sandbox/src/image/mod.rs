@@ -14,7 +14,7 @@ pub use list::ImageInfo;
 
 use crate::error::Context;
 use crate::staging::{self, Staging};
-use crate::store::{check_name, entries, open_lock};
+use crate::store::{check_name, entries, wait_for_lock};
 use crate::{Error, ErrorKind, Result, Store, host};
 
 pub const DEFAULT: &str = "default";
@@ -126,7 +126,7 @@ fn remove_untagged(store: &Store) -> Result<usize> {
 /// Whoever changes the names of images holds this, so that a new image is never taken for an unnamed one.
 fn lock(store: &Store) -> Result<File> {
     let path = store.root().join("images.lock");
-    open_lock(&path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", &path)
+    wait_for_lock(&path)
 }
 
 pub fn tag(store: &Store, name: &str) -> PathBuf {

@@ -7,8 +7,7 @@ use std::path::Path;
 use super::baseline::Baseline;
 use super::{Applied, Changes, Workspace};
 use crate::command::path;
-use crate::error::Context;
-use crate::store::{link, open_lock};
+use crate::store::{link, wait_for_lock};
 use crate::vm::Vm;
 use crate::{Error, ErrorKind, Result, Sandbox, Store};
 
@@ -56,7 +55,7 @@ impl Sandbox {
     /// Keeps the baseline as it is for as long as the lock is held.
     pub(crate) fn hold_workspace(&self) -> Result<Option<File>> {
         let path = self.folder().join(LOCK);
-        let hold = |_| open_lock(&path).and_then(|lock| lock.lock().map(|()| lock)).on("lock", &path);
+        let hold = |_| wait_for_lock(&path);
         self.record.terms.workspace.as_ref().map(hold).transpose()
     }
 
