@@ -7,6 +7,8 @@ mod create;
 mod folder;
 mod info;
 mod lifetime;
+#[cfg(test)]
+mod recorded;
 mod remote;
 mod sandbox;
 pub(crate) mod supervisor;

@@ -108,3 +108,23 @@ impl Baseline {
         std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, path)).on("write", path)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A named sandbox keeps its baseline across upgrades. Never change these bytes.
+    #[test]
+    fn the_file_is_as_recorded() {
+        let entry = |name: u8, kind: u8| [&[0x82, 0x41, name, 0x82, kind, 0x58, 32][..], &[name; 32]].concat();
+        let recorded = [vec![0x83], entry(b'a', 0), entry(b'b', 1), entry(0xff, 2)].concat();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(file.path(), &recorded).unwrap();
+
+        let baseline = Baseline::read(file.path()).unwrap();
+        let expected = [(b'a', Kind::File), (b'b', Kind::Executable), (0xff, Kind::Symlink)];
+        assert_eq!(baseline.0, expected.map(|(name, kind)| (vec![name], Version { kind, hash: [name; 32] })).into());
+        baseline.write(file.path()).unwrap();
+        assert_eq!(std::fs::read(file.path()).unwrap(), recorded);
+    }
+}

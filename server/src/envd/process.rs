@@ -242,6 +242,20 @@ mod tests {
         assert_eq!(end(None, Some(9), Some("no memory\n  a remedy for the command line")), killed);
     }
 
+    /// A paused guest keeps its jobs' labels across upgrades. Never change this text.
+    #[test]
+    fn a_label_is_as_recorded() {
+        let recorded =
+            r#"{"config":{"args":["-l"],"cmd":"ls","cwd":"/app","envs":{"A":"b"}},"has_terminal":true,"tag":"t"}"#;
+        let Label { config, tag, has_terminal } = Label::decode(recorded);
+        assert_eq!(
+            json!([config.cmd, config.args, config.envs, config.cwd]),
+            json!(["ls", ["-l"], { "A": "b" }, "/app"])
+        );
+        assert_eq!((tag.as_deref(), has_terminal), (Some("t"), true));
+        assert_eq!(json!(Label::decode(recorded)), serde_json::from_str::<Value>(recorded).unwrap());
+    }
+
     #[test]
     fn a_huge_command_keeps_its_program_and_tag() {
         let config = Config { cmd: "sh".into(), args: vec!["x".repeat(MAX_LABEL)], ..Config::default() };

@@ -163,3 +163,55 @@ fn create(path: &Path) -> io::Result<File> {
 fn failed(action: &str, path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::io(format_args!("{action} {}", path.display()), &error)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks that `recorded` is what a server writes for `record`, and that loading it loses nothing.
+    /// Never change a recorded file: add one beside it.
+    #[track_caller]
+    fn check<T: Serialize + DeserializeOwned>(recorded: &str, record: T) {
+        let folder = tempfile::tempdir().unwrap();
+        let (shelf, file) = (Shelf(folder.path().into()), folder.path().join("name"));
+        shelf.put("name", &record, false).unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), recorded.trim_end());
+        assert_eq!(json!(shelf.load::<T>().unwrap()), json!([["name", record]]));
+    }
+
+    fn defaults() -> Defaults {
+        Defaults { env: [("A".into(), "b".into())].into(), user: Some("ann".into()), workdir: Some("/app".into()) }
+    }
+
+    #[test]
+    fn a_sandbox_is_as_recorded() {
+        let record = Record {
+            token: "token".into(),
+            template: "base".into(),
+            machine: Machine { cpus: 2, memory: 1 << 29, disk: 1 << 32 },
+            defaults: defaults(),
+            metadata: [("key".into(), "value".into())].into(),
+            network: Network {
+                internet: Some(false),
+                allow_out: vec!["a.test".into()],
+                deny_out: vec!["0.0.0.0/0".into()],
+            },
+            started_at: 1000,
+            end_at: 2000,
+            auto_pause: true,
+            auto_resume: false,
+            retention: Some(60),
+            pause_snapshot: "paused-1".into(),
+            idempotency: Some(("key".into(), "digest".into())),
+        };
+        check(include_str!("recorded/sandbox.json"), Some(record));
+        check(include_str!("recorded/unclaimed.json"), None::<Record>);
+    }
+
+    #[test]
+    fn a_snapshot_is_as_recorded() {
+        let record =
+            SnapshotRecord { name: Some("mine".into()), sandbox: "i1".into(), created_at: 3000, defaults: defaults() };
+        check(include_str!("recorded/snapshot.json"), record);
+    }
+}
