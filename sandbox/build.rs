@@ -1,4 +1,4 @@
-//! Builds the two static programs that the library carries: the monitor, and the guest's agent in its initramfs.
+//! Builds the two static programs that the library embeds: the monitor, and the guest's agent in its initramfs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ fn main() {
         println!("cargo::rerun-if-changed=../{input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    carry(&out, "monitor", &build(&out, "cinderbox-vmm", "pie"));
+    embed(&out, "monitor", &build(&out, "cinderbox-vmm", "pie"));
 
     let mut initramfs = Vec::new();
     add_entry(&mut initramfs, "dev", 0o040_755, (0, 0), &[]);
@@ -20,15 +20,15 @@ fn main() {
     // Relocations would only dirty pages at boot.
     add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &build(&out, "cinderbox-guest", "static"));
     add_entry(&mut initramfs, "TRAILER!!!", 0, (0, 0), &[]);
-    carry(&out, "initramfs", &initramfs);
+    embed(&out, "initramfs", &initramfs);
 }
 
 fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
     // Beside the profiles' folders, so that they share one build. The outer cargo holds the lock on theirs.
     let builds = out.ancestors().find(|folder| folder.ends_with("build"));
-    let target_dir = builds.and_then(|builds| builds.ancestors().nth(2)).unwrap_or(out).join("carried");
+    let target_dir = builds.and_then(|builds| builds.ancestors().nth(2)).unwrap_or(out).join("embedded");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["build", "--locked", "--package", package, "--profile", "carried", "--target", TARGET, "--target-dir"])
+        .args(["build", "--locked", "--package", package, "--profile", "embedded", "--target", TARGET, "--target-dir"])
         .arg(&target_dir)
         .env(
             "CARGO_ENCODED_RUSTFLAGS",
@@ -39,10 +39,10 @@ fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
         .status()
         .expect("cargo starts");
     assert!(status.success(), "{package} does not build");
-    fs::read(target_dir.join(TARGET).join("carried").join(package)).expect("cargo built it")
+    fs::read(target_dir.join(TARGET).join("embedded").join(package)).expect("cargo built it")
 }
 
-fn carry(out: &Path, name: &str, bytes: &[u8]) {
+fn embed(out: &Path, name: &str, bytes: &[u8]) {
     fs::write(out.join(name), bytes).expect("OUT_DIR is writable");
     let mut hasher = DefaultHasher::new();
     bytes.hash(&mut hasher);

@@ -5,13 +5,13 @@
 mod family;
 mod firecracker;
 mod host;
-mod job;
 mod ours;
 mod report;
 mod results;
 mod rows;
 mod session;
 mod watchdog;
+mod workload;
 
 use std::ffi::OsString;
 use std::io;

@@ -7,28 +7,28 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use cinderbox_sandbox::Result;
-use cinderbox_sandbox::rig::Rig;
+use cinderbox_sandbox::testing::bench::BenchStore;
 use serde_json::Value;
 
-use crate::job::{Caller, Finished, Job, MEMORY_MIB, Ready, SECRET_VARIABLE, Start, now, own_cpu, words};
 use crate::results::{Part, Profile, milliseconds};
+use crate::workload::{Caller, Finished, MEMORY_MIB, Ready, SECRET_VARIABLE, Start, Workload, now, own_cpu, words};
 use crate::{Context, failure};
 
-/// `cinderbox run` for `job`. With `profiled`, it writes a trace, and so takes a little longer.
-pub fn run<'a>(rig: &Rig, job: &Job, profiled: bool) -> Result<Ready<'a>> {
-    let trace = rig.folder().join("trace.json");
+/// `cinderbox run` for `workload`. With `profiled`, it writes a trace, and so takes a little longer.
+pub fn run<'a>(bench_store: &BenchStore, workload: &Workload, profiled: bool) -> Result<Ready<'a>> {
+    let trace = bench_store.folder().join("trace.json");
     let mut arguments = words(&["run"]);
     if profiled {
         arguments.extend(["--trace".into(), trace.clone().into()]);
     }
-    arguments.extend(match &job.start {
+    arguments.extend(match &workload.start {
         Start::Restored => words(&["--memory", &format!("{MEMORY_MIB}M")]),
         Start::Cold => words(&["--memory", &format!("{MEMORY_MIB}M"), "--cold"]),
         Start::With(options) | Start::Own(options) => options.clone(),
     });
-    arguments.extend((job.input_mib > 0).then(|| "-i".into()));
-    arguments.extend(words(&["--"]).into_iter().chain(job.argv.iter().cloned()));
-    let ready = call(rig, &arguments, job)?;
+    arguments.extend((workload.input_mib > 0).then(|| "-i".into()));
+    arguments.extend(words(&["--"]).into_iter().chain(workload.argv.iter().cloned()));
+    let ready = call(bench_store, &arguments, workload)?;
     Ok(Box::new(move || {
         let finished = ready()?;
         let profile = profiled.then(|| read_profile(&trace, finished.began, finished.ended)).transpose()?;
@@ -36,19 +36,19 @@ pub fn run<'a>(rig: &Rig, job: &Job, profiled: bool) -> Result<Ready<'a>> {
     }))
 }
 
-/// Any other command of cinderbox, in the rig's store.
-pub fn command<'a>(rig: &Rig, arguments: &[&str]) -> Result<Ready<'a>> {
-    call(rig, &words(arguments), &Job::default())
+/// Any other command of cinderbox, in the benchmark's store.
+pub fn command<'a>(bench_store: &BenchStore, arguments: &[&str]) -> Result<Ready<'a>> {
+    call(bench_store, &words(arguments), &Workload::default())
 }
 
-fn call<'a>(rig: &Rig, arguments: &[OsString], job: &Job) -> Result<Ready<'a>> {
+fn call<'a>(bench_store: &BenchStore, arguments: &[OsString], workload: &Workload) -> Result<Ready<'a>> {
     let what = format!("`cinderbox {}`", arguments.join(" ".as_ref()).display());
-    let (caller, streams) = Caller::new(job)?;
+    let (caller, streams) = Caller::new(workload)?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("cinderbox").args(arguments).stdin(streams.input.map_or_else(Stdio::null, Stdio::from));
     command.stderr(streams.output.try_clone().to("share a pipe")?).stdout(streams.output);
-    if !matches!(job.start, Start::Own(_)) {
-        command.env("CINDERBOX_HOME", rig.store.root()).env(SECRET_VARIABLE, "made-up");
+    if !matches!(workload.start, Start::Own(_)) {
+        command.env("CINDERBOX_HOME", bench_store.store.root()).env(SECRET_VARIABLE, "made-up");
     }
     Ok(Box::new(move || {
         let (cpu, began) = (own_cpu(), now());

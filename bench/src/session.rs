@@ -1,18 +1,18 @@
-//! What all rows share: the rig, the two sides, and taking samples in turns.
+//! What all rows share: the store, the two sides, and taking samples in turns.
 
 use std::ffi::OsString;
 use std::time::Duration;
 
-use cinderbox_sandbox::rig::Rig;
+use cinderbox_sandbox::testing::bench::BenchStore;
 use cinderbox_sandbox::{Result, Store};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::family::{self, Family};
 use crate::firecracker::Firecracker;
 use crate::host::{Clock, Host};
-use crate::job::{Job, Ready, Start};
 use crate::results::{Profile, Sample, Series, milliseconds};
 use crate::watchdog::Watchdog;
+use crate::workload::{Ready, Start, Workload};
 use crate::{Arguments, ours};
 
 /// The most runs of a row that are looked into.
@@ -25,12 +25,12 @@ pub struct Session {
     pub family: Family,
     pub watchdog: Watchdog,
     pub firecracker: Option<Firecracker>,
-    pub rig: Rig,
+    pub bench_store: BenchStore,
     pub samples: usize,
     pub burst: usize,
     pub own: Vec<OsString>,
     /// How long the present group may take from one step to the next.
-    patience: Duration,
+    timeout: Duration,
     /// Drawn between samples only, and only on a terminal.
     progress: ProgressBar,
 }
@@ -48,9 +48,9 @@ impl Session {
         let mut session = Self {
             watchdog: Watchdog::start(&family)?,
             family,
-            patience: Duration::MAX,
+            timeout: Duration::MAX,
             firecracker: None,
-            rig: Rig::within(store)?,
+            bench_store: BenchStore::within(store)?,
             samples: arguments.samples.into(),
             burst: arguments.burst.unwrap_or(10).into(),
             own: arguments.own.clone(),
@@ -58,19 +58,19 @@ impl Session {
         };
         if let Some(binary) = &arguments.firecracker {
             session.progress.set_message("building Firecracker's snapshot");
-            session.watchdog.allow(patience());
-            session.firecracker = Some(Firecracker::install(&session.rig, binary)?);
+            session.watchdog.allow(timeout());
+            session.firecracker = Some(Firecracker::install(&session.bench_store, binary)?);
         }
         Ok(session)
     }
 
     pub fn describe_host(&self) -> Host {
-        Host::describe(self.rig.store.root(), self.firecracker.as_ref().map(|it| it.version.clone()))
+        Host::describe(self.bench_store.store.root(), self.firecracker.as_ref().map(|it| it.version.clone()))
     }
 
     pub fn next_group(&mut self, name: &str) {
-        self.patience = if name == "own" { Duration::MAX } else { patience() };
-        self.watchdog.allow(self.patience);
+        self.timeout = if name == "own" { Duration::MAX } else { timeout() };
+        self.watchdog.allow(self.timeout);
         self.progress.set_prefix(name.to_owned());
         self.progress.inc(1);
     }
@@ -78,7 +78,7 @@ impl Session {
     /// Shows how far a loop has come. It fails if the user has asked to stop.
     pub fn step(&self, what: &str, index: usize, count: usize) -> Result<()> {
         self.progress.set_message(format!("{what} {} of {count}", index + 1));
-        self.watchdog.allow(self.patience);
+        self.watchdog.allow(self.timeout);
         family::check_interrupt()
     }
 
@@ -87,31 +87,31 @@ impl Session {
         self.samples.div_ceil(5)
     }
 
-    /// Takes `count` samples of `job` from each side that can do it, in turns.
-    pub fn compare(&self, job: &Job, count: usize) -> Result<[Series; 2]> {
-        let mut series = self.sample(&self.entrants(job), count, || Ok(()))?.into_iter();
+    /// Takes `count` samples of `workload` from each side that can do it, in turns.
+    pub fn compare(&self, workload: &Workload, count: usize) -> Result<[Series; 2]> {
+        let mut series = self.sample(&self.entrants(workload), count, || Ok(()))?.into_iter();
         Ok(std::array::from_fn(|_| series.next().unwrap_or_default()))
     }
 
-    pub fn entrants<'a>(&'a self, job: &'a Job) -> Vec<(Side<'a>, &'a Job)> {
-        let theirs = self.firecracker.as_ref().filter(|_| matches!(job.start, Start::Restored | Start::Cold));
-        [Side::Ours].into_iter().chain(theirs.map(Side::Theirs)).map(|side| (side, job)).collect()
+    pub fn entrants<'a>(&'a self, workload: &'a Workload) -> Vec<(Side<'a>, &'a Workload)> {
+        let theirs = self.firecracker.as_ref().filter(|_| matches!(workload.start, Start::Restored | Start::Cold));
+        [Side::Ours].into_iter().chain(theirs.map(Side::Theirs)).map(|side| (side, workload)).collect()
     }
 
     /// Takes `count` samples of each entrant in turns, each after a call of `before`. The runs that are looked into
     /// come first, and so warm the host's caches for the others.
     pub fn sample(
         &self,
-        entrants: &[(Side<'_>, &Job)],
+        entrants: &[(Side<'_>, &Workload)],
         count: usize,
         before: impl Fn() -> Result<()>,
     ) -> Result<Vec<Series>> {
-        for (index, &(side, job)) in entrants.iter().enumerate() {
+        for (index, &(side, workload)) in entrants.iter().enumerate() {
             self.step("preparing", index, entrants.len())?;
             // This builds the template. Only the user's own options may need their command.
-            let trial = match job.start {
-                Start::Own(_) => job.clone(),
-                _ => Job { start: job.start.clone(), ..Job::nothing() },
+            let trial = match workload.start {
+                Start::Own(_) => workload.clone(),
+                _ => Workload { start: workload.start.clone(), ..Workload::nothing() },
             };
             self.time(self.prepare(side, &trial, false)?)?;
         }
@@ -119,8 +119,8 @@ impl Session {
         let profiles = count.div_ceil(2).min(PROFILES);
         for round in 0..profiles + count {
             self.step("run", round, profiles + count)?;
-            for (&(side, job), series) in entrants.iter().zip(&mut all) {
-                let ready = self.prepare(side, job, round < profiles)?;
+            for (&(side, workload), series) in entrants.iter().zip(&mut all) {
+                let ready = self.prepare(side, workload, round < profiles)?;
                 before()?;
                 match self.meter(ready)? {
                     (_, Some(profile)) => series.profiles.push(profile),
@@ -131,10 +131,10 @@ impl Session {
         Ok(all)
     }
 
-    pub fn prepare<'a>(&'a self, side: Side<'a>, job: &Job, profiled: bool) -> Result<Ready<'a>> {
+    pub fn prepare<'a>(&'a self, side: Side<'a>, workload: &Workload, profiled: bool) -> Result<Ready<'a>> {
         match side {
-            Side::Ours => ours::run(&self.rig, job, profiled),
-            Side::Theirs(firecracker) => firecracker.run(&self.rig, job, profiled),
+            Side::Ours => ours::run(&self.bench_store, workload, profiled),
+            Side::Theirs(firecracker) => firecracker.run(&self.bench_store, workload, profiled),
         }
     }
 
@@ -166,7 +166,7 @@ impl Drop for Session {
 }
 
 /// How long a step may take before its guest counts as hung.
-fn patience() -> Duration {
+fn timeout() -> Duration {
     // Ten counted seconds are minutes of real time.
     Duration::from_secs(if matches!(Clock::detect(), Clock::Counted) { 10 } else { 600 })
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cinderbox_sandbox::Result;
 
 use crate::family::Family;
-use crate::{failure, job};
+use crate::{failure, workload};
 
 pub struct Watchdog {
     deadlines: mpsc::Sender<Duration>,
@@ -20,7 +20,7 @@ impl Watchdog {
     pub fn start(family: &Family) -> Result<Self> {
         let ((deadlines, extensions), overrun) = (mpsc::channel(), Arc::new(OnceLock::new()));
         let (verdict, kill_children) = (Arc::clone(&overrun), family.killer());
-        job::spawn(move || {
+        workload::spawn(move || {
             let mut limit = Duration::MAX;
             loop {
                 match extensions.recv_timeout(limit) {

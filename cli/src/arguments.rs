@@ -257,9 +257,9 @@ impl Start {
 }
 
 pub fn start_timeout() -> Result<Option<Duration>> {
-    const PATIENCE: &str = "CINDERBOX_START_TIMEOUT";
-    let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{PATIENCE} is not valid"), remedy);
-    std::env::var_os(PATIENCE).map(|text| units::duration(&text.to_string_lossy()).map_err(invalid)).transpose()
+    const VARIABLE: &str = "CINDERBOX_START_TIMEOUT";
+    let invalid = |remedy: String| Error::new(ErrorKind::Invalid, format!("{VARIABLE} is not valid"), remedy);
+    std::env::var_os(VARIABLE).map(|text| units::duration(&text.to_string_lossy()).map_err(invalid)).transpose()
 }
 
 impl Environment {

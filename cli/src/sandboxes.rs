@@ -1,4 +1,4 @@
-//! The commands on lasting sandboxes.
+//! The commands on named sandboxes.
 
 use cinderbox_sandbox::{ErrorKind, Result, Sandbox, SandboxState, Settings, Store, format_size};
 

@@ -19,11 +19,11 @@ pub struct Command {
     connection: Option<u64>,
     oom_kills_at_start: u64,
     stage: Stage,
-    pub job: Option<Job>,
+    pub job: Option<JobState>,
 }
 
 /// What a command has that is followed instead of attached to.
-pub struct Job {
+pub struct JobState {
     pub label: String,
     /// The ids of their connections.
     pub followers: Vec<u64>,
@@ -60,7 +60,7 @@ impl Command {
     }
 
     /// Whether any connection is attached or follows.
-    pub fn has_audience(&self) -> bool {
+    pub fn has_readers(&self) -> bool {
         self.connection.is_some() || !self.followers().is_empty()
     }
 
@@ -82,7 +82,7 @@ impl Command {
 
     /// Whether it has exited and waits for a connection to tell.
     pub fn is_unclaimed(&self) -> bool {
-        matches!(self.stage, Stage::Exited(_)) && !self.has_audience()
+        matches!(self.stage, Stage::Exited(_)) && !self.has_readers()
     }
 
     /// Queues the first reply and the output that was kept.
@@ -158,7 +158,7 @@ impl Command {
     /// Frees what is no longer needed, and returns whether that was everything. It does nothing while a connection
     /// is attached, so the host never waits for it.
     pub fn clean_up(&mut self, id: u64, workload: &Workload, poller: &Poller) -> bool {
-        if self.is_running() || self.has_audience() {
+        if self.is_running() || self.has_readers() {
             return false;
         }
         self.cgroup.take_if(|cgroup| cgroup.remove_or_watch(workload, poller, Source::Cgroup(id)));

@@ -32,7 +32,7 @@ const STACK_SIZE: usize = 128 << 10;
 static TRANSFERS: AtomicUsize = AtomicUsize::new(0);
 static OPERATIONS: AtomicUsize = AtomicUsize::new(0);
 
-pub enum Job {
+pub enum TransferKind {
     Receive { destination: Bytes, name: Option<Bytes>, owner: Option<String> },
     Replace { destination: Bytes, owner: Option<String> },
     Send { source: Bytes },
@@ -45,9 +45,9 @@ pub struct Transfer(SyncSender<Parts>);
 impl Transfer {
     #[cold]
     #[inline(never)]
-    pub fn prepare(job: Job) -> Result<Self> {
-        let slot = match job {
-            Job::Operate { .. } => Slot::take(&OPERATIONS, MAX_OPERATIONS, "operations on files"),
+    pub fn prepare(kind: TransferKind) -> Result<Self> {
+        let slot = match kind {
+            TransferKind::Operate { .. } => Slot::take(&OPERATIONS, MAX_OPERATIONS, "operations on files"),
             _ => Slot::take(&TRANSFERS, MAX_TRANSFERS, "copies"),
         }?;
         let (sender, receiver) = mpsc::sync_channel::<Parts>(1);
@@ -56,7 +56,7 @@ impl Transfer {
             let _ = scheduling::become_ordinary();
             if let Ok(connection) = receiver.recv() {
                 // If the connection fails, there is nobody to tell.
-                let _ = job.serve(&connection);
+                let _ = kind.serve(&connection);
             }
         });
         thread.map(|_| Self(sender)).or_cannot("start a thread for the copy")
@@ -67,7 +67,7 @@ impl Transfer {
     }
 }
 
-impl Job {
+impl TransferKind {
     fn serve(&self, Parts { socket, unread, unsent }: &Parts) -> io::Result<()> {
         rustix::io::ioctl_fionbio(socket, false)?;
         let (mut input, mut output) = (BufReader::new(unread.as_slice().chain(Socket(socket))), Socket(socket));

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::{MAX_QUESTION, Question, Reply};
 use cinderbox_sandbox::Store;
-use cinderbox_sandbox::stand_in::StandIn;
+use cinderbox_sandbox::testing::mock::MockAgent;
 
 fn encoded(reply: &Reply) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -27,7 +27,7 @@ fn a_lie_ends_the_network_with_its_cause_and_a_bad_name_only_reaches_the_log() {
         let (folder, (ours, mut agent)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
         agent.write_all(&[ask("x\x1b[2J; rm"), ask("before.test"), lie, ask("after.test")].concat()).unwrap();
         let log = folder.path().join("log");
-        let notices = StandIn(ours).ask(&Store::at(folder.path().join("store")).unwrap(), &log).unwrap();
+        let notices = MockAgent(ours).ask(&Store::at(folder.path().join("store")).unwrap(), &log).unwrap();
         let [denial, failure] = notices.lines().collect::<Vec<_>>()[..] else { panic!("{notices}") };
         assert!(denial.ends_with("--allow before.test") && failure.contains(cause), "{notices}");
         assert!(std::fs::read_to_string(log).unwrap().contains(r#""host":"x\u001b[2J; rm""#));

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::json;
 
 /// How long a client may leave a request's body waiting.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Request = hyper::Request<Incoming>;
 /// An error in a body cuts the connection.
@@ -107,7 +107,7 @@ pub fn no_content() -> Reply {
 /// The next piece of a request's body, or `None` at its end.
 pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
     loop {
-        match tokio::time::timeout(PATIENCE, body.frame()).await.map_err(|_| too_slow())? {
+        match tokio::time::timeout(BODY_TIMEOUT, body.frame()).await.map_err(|_| too_slow())? {
             None => return Ok(None),
             Some(Err(error)) => return Err(Failure::invalid(format!("cannot read the request: {error}"))),
             Some(Ok(frame)) if frame.is_data() => return Ok(frame.into_data().ok()),
@@ -132,7 +132,7 @@ pub async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>> {
         }
         Ok(bytes)
     };
-    tokio::time::timeout(PATIENCE, read).await.map_err(|_| too_slow())?
+    tokio::time::timeout(BODY_TIMEOUT, read).await.map_err(|_| too_slow())?
 }
 
 /// The first value of `name` in the query of `uri`.
@@ -151,5 +151,5 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 }
 
 fn too_slow() -> Failure {
-    Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body took over {} s", PATIENCE.as_secs()))
+    Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body took over {} s", BODY_TIMEOUT.as_secs()))
 }

@@ -6,7 +6,6 @@
 mod config;
 mod control;
 mod credentials;
-mod entry;
 mod envd;
 mod fleet;
 mod http;
@@ -15,6 +14,7 @@ mod log;
 mod mcp;
 mod metrics;
 mod router;
+mod running;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

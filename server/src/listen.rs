@@ -155,11 +155,11 @@ async fn converse(
             std::future::pending::<()>().await;
         }
     };
-    let patience = tokio::select! {
+    let time_left = tokio::select! {
         _ = &mut connection => return,
         () = distrusted => LAST_WORDS,
         _ = stopping.changed() => IDLE,
     };
     connection.as_mut().graceful_shutdown();
-    let _ = timeout(patience, connection).await;
+    let _ = timeout(time_left, connection).await;
 }

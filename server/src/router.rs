@@ -9,10 +9,10 @@ use hyper::StatusCode;
 use hyper::header::HeaderValue;
 use serde_json::json;
 
-use crate::entry::Entry;
 use crate::fleet::Fleet;
 use crate::http::{self, Failure, Reply, Request, Result, blocking};
 use crate::metrics::Metrics;
+use crate::running::RunningSandbox;
 use crate::{control, credentials, envd, log};
 
 /// The port of the sandbox API, as the SDKs name it.
@@ -119,23 +119,23 @@ impl Client {
                 None => unauthorized("the headers E2b-Sandbox-Id and X-Access-Token are missing"),
             });
         };
-        let entry = self.open(id, request.headers().get("x-access-token")).await?;
+        let running = self.open(id, request.headers().get("x-access-token")).await?;
         if request.headers().get("e2b-sandbox-port").is_some_and(|port| port != ENVD_PORT) {
             return Err(Failure::unsupported("reaching a sandbox's own ports"));
         }
         match request.uri().path() {
-            "/health" if entry.sandbox.is_running() => Ok(http::no_content()),
+            "/health" if running.sandbox.is_running() => Ok(http::no_content()),
             "/health" => Err(gone(id)),
-            path if envd::owns(path) => Ok(envd::handle(request, entry).await),
+            path if envd::owns(path) => Ok(envd::handle(request, running).await),
             path => Err(Failure::unsupported(path)),
         }
     }
 
-    async fn open(&self, id: &str, token: Option<&HeaderValue>) -> Result<Arc<Entry>> {
+    async fn open(&self, id: &str, token: Option<&HeaderValue>) -> Result<Arc<RunningSandbox>> {
         let slot = self.router.fleet.slot(id).map_err(|_| gone(id))?;
         self.check(token.map(HeaderValue::as_bytes), &slot.token, "X-Access-Token is not this sandbox's token")?;
-        if let Some(entry) = slot.entry() {
-            return Ok(entry);
+        if let Some(running) = slot.running() {
+            return Ok(running);
         }
         let fleet = Arc::clone(&self.router.fleet);
         blocking(move || fleet.resume_for_traffic(&slot)).await?.ok_or_else(|| gone(id))

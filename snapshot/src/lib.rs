@@ -4,6 +4,8 @@
 //! layer files. Memory and the scratch disk are each a [`Table`] of extents over those layers.
 //! `docs/snapshots.md` gives the bytes.
 
+#![forbid(unsafe_code)]
+
 mod baseline;
 pub mod changes;
 mod compact;

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from blocking import Blocking
 from e2b import AsyncSandbox, Sandbox
-from host import PATIENCE, free_ports, listening, until
+from host import TIMEOUT, free_ports, listening, until
 
 # No setting of the developer's may lead a client anywhere but to the test's server.
 for name in list(os.environ):
@@ -57,9 +57,9 @@ def server(tmp_path_factory):
             return False
 
     try:
-        until(is_up, PATIENCE)
+        until(is_up, TIMEOUT)
         # The first sandbox may have to wait for its template.
-        Sandbox.create(request_timeout=PATIENCE).kill()
+        Sandbox.create(request_timeout=TIMEOUT).kill()
         yield SimpleNamespace(
             url=URL, key=KEY, log=log, allowed=[first, second], barred=barred
         )
@@ -68,7 +68,7 @@ def server(tmp_path_factory):
     finally:
         process.stdin.close()
         try:
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT)
         finally:
             process.kill()
 

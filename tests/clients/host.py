@@ -9,7 +9,7 @@ import time
 LAUNCHER = json.loads(os.environ["LAUNCHER"])
 EMULATED = LAUNCHER[0].endswith("emulator/host")
 # Seconds. Only a failing test waits for this long.
-PATIENCE = 240
+TIMEOUT = 240
 
 
 def listening(port):
@@ -28,9 +28,9 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def until(condition, patience=60):
+def until(condition, timeout=60):
     """Waits for a true result, and returns it."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.1)

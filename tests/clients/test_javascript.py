@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from host import PATIENCE
+from host import TIMEOUT
 
 FILES = sorted(Path(__file__).with_name("javascript").glob("*.test.cjs"))
 
@@ -12,4 +12,4 @@ FILES = sorted(Path(__file__).with_name("javascript").glob("*.test.cjs"))
 def test_javascript(server, file):
     sites = {"ALLOWED_SITES": " ".join(server.allowed), "BARRED_SITE": server.barred}
     command = ["node", "--test-reporter=spec", file]
-    subprocess.run(command, env=os.environ | sites, timeout=PATIENCE, check=True)
+    subprocess.run(command, env=os.environ | sites, timeout=TIMEOUT, check=True)

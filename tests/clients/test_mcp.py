@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from anyio.from_thread import start_blocking_portal
-from host import LAUNCHER, PATIENCE, free_ports, until
+from host import LAUNCHER, TIMEOUT, free_ports, until
 from mcp import Client, MCPError, StdioServerParameters
 
 # Two web servers, which end with cinderbox. It may reach the first.
@@ -26,7 +26,7 @@ def mcp(tmp_path_factory):
     server = StdioServerParameters(
         command=words[0], args=words[1:], env=dict(os.environ)
     )
-    client = Client(server, read_timeout_seconds=PATIENCE)
+    client = Client(server, read_timeout_seconds=TIMEOUT)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
 
         def start(tool, **arguments):

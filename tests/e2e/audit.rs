@@ -24,8 +24,8 @@ impl Log {
         sh(&[&["--audit", &self.path], options].concat(), script)
     }
 
-    fn create(&self, options: &[&str]) -> Lasting {
-        Lasting(cinderbox(&[&["create", "--audit", &self.path], options].concat()).ok().trim().into())
+    fn create(&self, options: &[&str]) -> Named {
+        Named(cinderbox(&[&["create", "--audit", &self.path], options].concat()).ok().trim().into())
     }
 
     fn text(&self) -> String {
@@ -62,9 +62,9 @@ impl Log {
 }
 
 /// A sandbox in the shared store, which is removed when dropped.
-struct Lasting(String);
+struct Named(String);
 
-impl Lasting {
+impl Named {
     fn sh(&self, options: &[&str], script: &str) -> Call {
         cinderbox(&[&["exec"], options, &[&self.0, "bash", "-ec", script]].concat())
     }
@@ -74,7 +74,7 @@ impl Lasting {
     }
 }
 
-impl Drop for Lasting {
+impl Drop for Named {
     fn drop(&mut self) {
         cinderbox(&["rm", "--force", &self.0]).finish();
     }
@@ -222,7 +222,7 @@ fn a_process_that_the_library_drops_ends_its_log() {
 }
 
 #[test]
-fn a_lasting_sandbox_logs_its_commands_saves_and_removal() {
+fn a_named_sandbox_logs_its_commands_saves_and_removal() {
     let log = Log::new();
     let sandbox = log.create(&[]);
     sandbox.sh(&[], "/bin/true first").ok();

@@ -20,12 +20,12 @@ mod interruptions;
 mod items;
 mod jail;
 mod jobs_and_files;
-mod lasting;
 mod library;
 mod lifetime;
 mod machine;
 mod mcp;
 mod misbehaviour;
+mod named;
 mod network;
 #[allow(dead_code, reason = "the native tests use the rest")]
 #[path = "../fixtures/oci.rs"]

@@ -71,7 +71,7 @@ print(count, flush=True); os.kill(0, 9)";
 }
 
 #[test]
-fn a_lasting_sandbox_ends_at_its_cpu_time() {
+fn a_named_sandbox_ends_at_its_cpu_time() {
     let home = Home::shared();
     let guest = home.create(&["--cpu-time", "6"]);
     guest.exec(&[], &["sh", "-c", "while :; do :; done"]).finish().exited(124).said("CPU time limit");

@@ -191,7 +191,7 @@ print()";
 
 #[test]
 fn forks_inherit_the_rules_of_their_time_and_snapshots_none() {
-    /// Answers a line on a pipe with the fate of its old connection, and of a new one to the same stand-in address.
+    /// Answers a line on a pipe with the fate of its old connection, and of a new one to the same fake IP.
     const HOLDER: &str = "import os
 held = socket.create_connection(('a.test', 7000)); address = held.getpeername()
 os.mkfifo('/in'); os.mkfifo('/out'); print(ask(held))

@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
 use cinderbox_protocol::{AGENT_PORT, READY_PORT};
-use cinderbox_sandbox::rig::PATIENCE;
+use cinderbox_sandbox::testing::bench::TIMEOUT;
 use cinderbox_sandbox::{Error, Result, printable};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::inotify;
@@ -80,11 +80,13 @@ impl<'a> Machine<'a> {
     pub fn wait_for_api(&mut self) -> Result<()> {
         let connect = || {
             self.wait_for(&self.creations)?;
-            let deadline = crate::job::now() + PATIENCE;
+            let deadline = crate::workload::now() + TIMEOUT;
             loop {
                 match self.connect(API) {
                     // The socket appears one system call before it listens.
-                    Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && crate::job::now() < deadline => {
+                    Err(error)
+                        if error.kind() == io::ErrorKind::ConnectionRefused && crate::workload::now() < deadline =>
+                    {
                         std::thread::yield_now();
                     }
                     other => return other,
@@ -154,7 +156,7 @@ impl<'a> Machine<'a> {
 
     fn connect(&self, name: &str) -> io::Result<UnixStream> {
         let socket = UnixStream::connect(short_path(&self.handle, name))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         Ok(socket)
     }
 
@@ -162,7 +164,7 @@ impl<'a> Machine<'a> {
         let child = self.child.as_ref().expect("it is spawned first");
         let exit = rustix::process::pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
         let mut events = [PollFd::new(readable, PollFlags::IN), PollFd::new(&exit, PollFlags::IN)];
-        match rustix::event::poll(&mut events, Timespec::try_from(PATIENCE).ok().as_ref())? {
+        match rustix::event::poll(&mut events, Timespec::try_from(TIMEOUT).ok().as_ref())? {
             0 => Err(io::ErrorKind::TimedOut.into()),
             _ if events[1].revents().is_empty() => Ok(()),
             _ => Err(io::Error::other("it exited")),

@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cinderbox_sandbox::rig::{self, Rig};
+use cinderbox_sandbox::testing::bench::{self, BenchStore};
 use cinderbox_sandbox::{Command, Input, Result};
 use rustix::fs::SeekFrom;
 use serde_json::json;
 
 pub use self::machine::Machine;
 use self::machine::{API, SCRATCH, VSOCK};
-use crate::job::{self, Caller, Finished, Job, MEMORY_MIB, Ready, Start, now, own_cpu};
 use crate::results::{Part, Profile, milliseconds};
+use crate::workload::{self, Caller, Finished, MEMORY_MIB, Ready, Start, Workload, now, own_cpu};
 use crate::{Context, failure, host};
 
 const CONFIGURATION: &str = "config.json";
@@ -42,12 +42,12 @@ pub enum Snapshot {
 }
 
 impl Firecracker {
-    /// Copies the binary into the rig, so that it is read from where our files are, and builds its template.
-    pub fn install(rig: &Rig, original: &Path) -> Result<Self> {
+    /// Copies the binary into the benchmark's store, so that it is read from where our files are, and builds its template.
+    pub fn install(bench_store: &BenchStore, original: &Path) -> Result<Self> {
         let [binary, initramfs, template] =
-            ["firecracker", "initramfs", "firecracker-template"].map(|name| rig.folder().join(name));
+            ["firecracker", "initramfs", "firecracker-template"].map(|name| bench_store.folder().join(name));
         fs::copy(original, &binary).to(&format!("copy {}", original.display()))?;
-        fs::write(&initramfs, rig::INITRAMFS.bytes).to("write the initramfs")?;
+        fs::write(&initramfs, bench::INITRAMFS.bytes).to("write the initramfs")?;
         let answer = std::process::Command::new(&binary).arg("--version").output();
         let answer = answer.to(&format!("run {}", original.display()))?.stdout;
         let version = cinderbox_sandbox::printable(&answer).lines().next().unwrap_or_default().to_owned();
@@ -56,18 +56,18 @@ impl Firecracker {
         }
         let huge_pages = host::free_huge_pages() >= MEMORY_MIB << 20;
         let this = Self { version, huge_pages, binary, initramfs, template, folders: AtomicU32::new(0) };
-        let mut machine = this.warmed(rig)?;
+        let mut machine = this.warmed(bench_store)?;
         save(&mut machine, Snapshot::Full)?;
         fs::rename(&machine.folder, &this.template).to("keep Firecracker's snapshot")?;
         drop(machine);
         Ok(this)
     }
 
-    /// A whole run of `job`. The process is killed once the clock has stopped, as our monitor is.
-    pub fn run<'a>(&'a self, rig: &'a Rig, job: &Job, profiled: bool) -> Result<Ready<'a>> {
-        let cold = matches!(job.start, Start::Cold);
-        let mut machine = if cold { self.blank(rig, false)? } else { self.vacant()? };
-        let client = Client::new(job)?;
+    /// A whole run of `workload`. The process is killed once the clock has stopped, as our monitor is.
+    pub fn run<'a>(&'a self, bench_store: &'a BenchStore, workload: &Workload, profiled: bool) -> Result<Ready<'a>> {
+        let cold = matches!(workload.start, Start::Cold);
+        let mut machine = if cold { self.blank(bench_store, false)? } else { self.vacant()? };
+        let client = Client::new(workload)?;
         Ok(Box::new(move || {
             let (cpu, began) = (own_cpu(), now());
             let mut ends = Vec::new();
@@ -77,7 +77,7 @@ impl Firecracker {
             } else {
                 ends.extend(self.restore(&mut machine)?);
             }
-            let [started, ended] = client.run(rig, &machine)?;
+            let [started, ended] = client.run(bench_store, &machine)?;
             let own_cpu = own_cpu() - cpu;
             ends.extend([("guest", started), ("command", ended)]);
             let profile = profiled.then(|| Profile {
@@ -92,16 +92,16 @@ impl Firecracker {
     }
 
     /// A guest that has booted and been warmed as our template is.
-    pub fn warmed(&self, rig: &Rig) -> Result<Machine<'_>> {
-        let mut machine = self.blank(rig, true)?;
+    pub fn warmed(&self, bench_store: &BenchStore) -> Result<Machine<'_>> {
+        let mut machine = self.blank(bench_store, true)?;
         machine.spawn(&["--api-sock", API, "--config-file", CONFIGURATION])?;
         machine.wait_for_api()?;
         machine.wait_for_agent()?;
-        for command in rig::warm_up() {
-            let process = rig.start(machine.connect_to_agent()?, true, &command);
+        for command in bench::warm_up() {
+            let process = bench_store.start(machine.connect_to_agent()?, true, &command);
             process.map_err(|error| machine.explain(error))?.output()?;
         }
-        std::thread::sleep(rig::SETTLING_TIME);
+        std::thread::sleep(bench::SETTLING_TIME);
         Ok(machine)
     }
 
@@ -111,9 +111,9 @@ impl Firecracker {
     }
 
     /// Restores into a [vacant](Self::vacant) machine, runs `true` there, and leaves it running.
-    pub fn revive(&self, rig: &Rig, machine: &mut Machine<'_>) -> Result<()> {
+    pub fn revive(&self, bench_store: &BenchStore, machine: &mut Machine<'_>) -> Result<()> {
         self.restore(machine)?;
-        Client::new(&Job::nothing())?.run(rig, machine).map(drop)
+        Client::new(&Workload::nothing())?.run(bench_store, machine).map(drop)
     }
 
     /// Returns the phases, with their ends.
@@ -129,11 +129,12 @@ impl Firecracker {
     }
 
     /// A folder from which to boot, with an empty scratch disk.
-    fn blank(&self, rig: &Rig, for_snapshot: bool) -> Result<Machine<'_>> {
-        let [kernel, initramfs, image] = [&rig.kernel, &self.initramfs, &rig.image].map(|path| path.to_string_lossy());
+    fn blank(&self, bench_store: &BenchStore, for_snapshot: bool) -> Result<Machine<'_>> {
+        let [kernel, initramfs, image] =
+            [&bench_store.kernel, &self.initramfs, &bench_store.image].map(|path| path.to_string_lossy());
         let pages = if self.huge_pages && !for_snapshot { "2M" } else { "None" };
         let configuration = json!({
-            "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": rig::command_line(for_snapshot)},
+            "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": bench::command_line(for_snapshot)},
             "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB, "huge_pages": pages},
             "drives": [
                 {"drive_id": "image", "path_on_host": image, "is_root_device": false, "is_read_only": true},
@@ -142,7 +143,7 @@ impl Firecracker {
             "vsock": {"guest_cid": 3, "uds_path": VSOCK},
         });
         self.machine(|folder| {
-            File::create(folder.join(SCRATCH))?.set_len(rig.disk_size)?;
+            File::create(folder.join(SCRATCH))?.set_len(bench_store.disk_size)?;
             fs::write(folder.join(CONFIGURATION), configuration.to_string())
         })
     }
@@ -174,24 +175,24 @@ pub fn resume(machine: &mut Machine<'_>) -> Result<()> {
 struct Client {
     command: Command,
     caller: Caller,
-    streams: job::Streams,
+    streams: workload::Streams,
 }
 
 impl Client {
-    fn new(job: &Job) -> Result<Self> {
-        let (caller, streams) = Caller::new(job)?;
-        let mut command = Command::new(&job.argv);
+    fn new(workload: &Workload) -> Result<Self> {
+        let (caller, streams) = Caller::new(workload)?;
+        let mut command = Command::new(&workload.argv);
         command.stdin = streams.input.is_some();
         Ok(Self { command, caller, streams })
     }
 
     /// Returns when the command started, and when its output ended.
-    fn run(self, rig: &Rig, machine: &Machine<'_>) -> Result<[Duration; 2]> {
-        let Self { command, caller, streams: job::Streams { input, output } } = self;
+    fn run(self, bench_store: &BenchStore, machine: &Machine<'_>) -> Result<[Duration; 2]> {
+        let Self { command, caller, streams: workload::Streams { input, output } } = self;
         let mut process =
-            rig.start(machine.connect_to_agent()?, true, &command).map_err(|error| machine.explain(error))?;
+            bench_store.start(machine.connect_to_agent()?, true, &command).map_err(|error| machine.explain(error))?;
         let started = now();
-        input.zip(process.take_input()).map(|(from, to)| job::spawn(|| forward(from, to))).transpose()?;
+        input.zip(process.take_input()).map(|(from, to)| workload::spawn(|| forward(from, to))).transpose()?;
         let report = process.wait(&mut &output, &mut &output);
         drop(output);
         if let Some(message) = report.message {

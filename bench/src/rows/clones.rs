@@ -7,9 +7,9 @@ use cinderbox_sandbox::Result;
 
 use super::guest::{Guest, TIME_TO_LIVE};
 use crate::firecracker::Firecracker;
-use crate::job::{Job, MEMORY_MIB, now};
 use crate::results::{Row, Series, Target, Unit, milliseconds};
 use crate::session::{REST, Session};
+use crate::workload::{MEMORY_MIB, Workload, now};
 use crate::{family, host, ours};
 
 const FEW: usize = 5;
@@ -29,7 +29,7 @@ struct Census {
 
 /// The sides do not take turns here, since each needs the host's memory to itself.
 pub fn measure(session: &Session) -> Result<Vec<Row>> {
-    session.sample(&session.entrants(&Job::nothing()), 0, || Ok(()))?;
+    session.sample(&session.entrants(&Workload::nothing()), 0, || Ok(()))?;
     let (ours, [with_few, with_many]) = our_clones(session)?;
     session.family.reap_except(&[])?;
     let theirs = session.firecracker.as_ref().map(|it| their_clones(session, it)).transpose()?;
@@ -53,10 +53,11 @@ pub fn measure(session: &Session) -> Result<Vec<Row>> {
 fn our_clones(session: &Session) -> Result<(Census, [Series; 2])> {
     let (memory, ttl) = (format!("{MEMORY_MIB}M"), TIME_TO_LIVE.as_secs().to_string());
     let create = |name: &str| -> Result<(Guest, f64)> {
-        let ready = ours::command(&session.rig, &["create", "--memory", &memory, "--ttl", &ttl, "--name", name])?;
+        let ready =
+            ours::command(&session.bench_store, &["create", "--memory", &memory, "--ttl", &ttl, "--name", name])?;
         sleep(REST);
         let finished = ready()?;
-        Ok((Guest(session.rig.store.sandbox(name)?), milliseconds(finished.ended - finished.began)))
+        Ok((Guest(session.bench_store.store.sandbox(name)?), milliseconds(finished.ended - finished.began)))
     };
     let one_more = || -> Result<Series> {
         let alive = session.family.children();
@@ -88,7 +89,7 @@ fn their_clones(session: &Session, firecracker: &Firecracker) -> Result<Census> 
     let available = settled_memory();
     for (index, machine) in machines.iter_mut().enumerate() {
         session.step("Firecracker's clone", index, MANY)?;
-        firecracker.revive(&session.rig, machine)?;
+        firecracker.revive(&session.bench_store, machine)?;
     }
     census(session, available)
 }

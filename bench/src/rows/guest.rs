@@ -1,4 +1,4 @@
-//! A lasting sandbox of ours, for the rows that need one to work on.
+//! A named sandbox of ours, for the rows that need one to work on.
 
 use std::ops::Deref;
 use std::time::Duration;
@@ -22,7 +22,7 @@ impl Guest {
     pub fn create(session: &Session, memory_mib: u64, cold: bool) -> Result<Self> {
         let (mut options, mut settings) = (Options::default(), Settings::default());
         (options.memory, options.cold, settings.ttl) = (Some(memory_mib << 20), cold, Some(TIME_TO_LIVE));
-        session.rig.store.create(&options, &settings).map(Self)
+        session.bench_store.store.create(&options, &settings).map(Self)
     }
 
     pub fn run(&self, argv: &[&str]) -> Result<()> {

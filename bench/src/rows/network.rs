@@ -7,16 +7,17 @@ use cinderbox_sandbox::Result;
 
 use super::runs::dd_from_stdin;
 use crate::Context;
-use crate::job::{Job, MEMORY_MIB, SECRET_VARIABLE, Start, spawn, words};
 use crate::results::{Row, Series, Target};
 use crate::session::{Session, Side};
+use crate::workload::{MEMORY_MIB, SECRET_VARIABLE, Start, Workload, spawn, words};
 
 const HOST: &str = "host.cinderbox.internal";
 
 pub fn policy(session: &Session) -> Result<Vec<Row>> {
     let secret = format!("{SECRET_VARIABLE}@api.example.org");
     let start = granted(&["--allow", "example.org", "--allow", "*.example.net:8443", "--secret", &secret]);
-    let [none, some] = in_turns(session, [&Job::nothing(), &Job { start, ..Job::nothing() }], session.samples)?;
+    let [none, some] =
+        in_turns(session, [&Workload::nothing(), &Workload { start, ..Workload::nothing() }], session.samples)?;
     let base = none.median().unwrap_or_default();
     let extra = Series::of(some.values().map(|time| time - base));
     Ok(vec![
@@ -35,8 +36,10 @@ pub fn download(session: &Session) -> Result<Vec<Row>> {
     let script = format!(
         "exec 3<>/dev/tcp/{HOST}/{port}; echo >&3; exec dd bs=1M skip=67108863 iflag=skip_bytes,fullblock status=none <&3"
     );
-    let download =
-        Job { start: granted(&["--allow", &format!("{HOST}:{port}")]), ..Job::new(&["bash", "-c", &script], 1) };
+    let download = Workload {
+        start: granted(&["--allow", &format!("{HOST}:{port}")]),
+        ..Workload::new(&["bash", "-c", &script], 1)
+    };
     let sampled = in_turns(session, [&dd_from_stdin(), &download], session.few_samples());
     let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
     let _ = server.join();
@@ -57,7 +60,7 @@ fn granted(grants: &[&str]) -> Start {
     Start::With(words(&[&["--memory", &format!("{MEMORY_MIB}M")], grants].concat()))
 }
 
-fn in_turns(session: &Session, jobs: [&Job; 2], count: usize) -> Result<[Series; 2]> {
-    let mut all = session.sample(&jobs.map(|job| (Side::Ours, job)), count, || Ok(()))?.into_iter();
+fn in_turns(session: &Session, workloads: [&Workload; 2], count: usize) -> Result<[Series; 2]> {
+    let mut all = session.sample(&workloads.map(|workload| (Side::Ours, workload)), count, || Ok(()))?.into_iter();
     Ok(std::array::from_fn(|_| all.next().unwrap_or_default()))
 }

@@ -10,9 +10,9 @@ use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use super::runs::stopwatch;
-use crate::job::{Job, MEMORY_MIB};
 use crate::results::{Row, Series, Target};
 use crate::session::{REST, Session, Side};
+use crate::workload::{MEMORY_MIB, Workload};
 use crate::{Context, failure};
 
 /// The first sample also pays for the server's own first steps.
@@ -32,8 +32,8 @@ pub fn measure(session: &Session) -> Result<Vec<Row>> {
     drop(server);
     session.family.reap_except(&[])?;
 
-    let job = Job::nothing();
-    let entrants: Vec<_> = session.firecracker.iter().map(|it| (Side::Theirs(it), &job)).collect();
+    let workload = Workload::nothing();
+    let entrants: Vec<_> = session.firecracker.iter().map(|it| (Side::Theirs(it), &workload)).collect();
     let theirs = session.sample(&entrants, session.samples, || Ok(()))?.pop().unwrap_or_default();
     let sides = [Series::of(times.into_iter().skip(WARM_UPS)), Series::of(theirs.values())];
     Ok(vec![Row::new("pool", "create from a pool and run `true`, over HTTP", sides).target(Target::Ratio(0.25))])
@@ -49,7 +49,7 @@ struct Server {
 
 impl Server {
     fn start(session: &Session) -> Result<Self> {
-        let (folder, store) = (session.rig.folder(), session.rig.store.root());
+        let (folder, store) = (session.bench_store.folder(), session.bench_store.store.root());
         let (policy, log) = (folder.join("pool.toml"), folder.join("pool.log"));
         std::fs::write(&policy, format!("memory = '{MEMORY_MIB}M'")).to("write a policy")?;
         let mut command = Command::new("/proc/self/exe");

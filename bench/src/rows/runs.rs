@@ -9,13 +9,13 @@ use cinderbox_sandbox::{Command, Result};
 use rustix::fs::Advice;
 
 use super::guest::Guest;
-use crate::job::{Job, MEMORY_MIB, Ready, Start, now, words};
 use crate::results::{Row, Series, Target, milliseconds};
 use crate::session::{Session, Side};
+use crate::workload::{MEMORY_MIB, Ready, Start, Workload, now, words};
 use crate::{Context, failure, host, ours};
 
 pub fn restore(session: &Session) -> Result<Vec<Row>> {
-    let sides = session.compare(&Job::nothing(), session.samples)?;
+    let sides = session.compare(&Workload::nothing(), session.samples)?;
     let cpu = sides.each_ref().map(|series| Series::of(series.samples.iter().filter_map(|sample| sample.cpu_ms)));
     let jail = Series::of(sides[0].profiles.iter().map(|profile| {
         profile.steps.iter().filter(|step| step.name.starts_with("jail")).map(|step| step.ms).sum::<f64>()
@@ -29,7 +29,7 @@ pub fn restore(session: &Session) -> Result<Vec<Row>> {
 
 pub fn python(session: &Session) -> Result<Vec<Row>> {
     const ARGV: [&str; 3] = ["python3", "-c", "print(1)"];
-    let restored = session.compare(&Job::new(&ARGV, 2), session.samples)?;
+    let restored = session.compare(&Workload::new(&ARGV, 2), session.samples)?;
     let running = in_running_guests(session, &ARGV)?;
     let extra = [0, 1].map(|side| {
         let base = running[side].median().unwrap_or_default();
@@ -45,17 +45,17 @@ pub fn python(session: &Session) -> Result<Vec<Row>> {
 /// The time of `argv` in a guest that has run it before. Neither side starts a process on the host for it.
 fn in_running_guests(session: &Session, argv: &[&str]) -> Result<[Series; 2]> {
     const WARM_UPS: usize = 2;
-    let (rig, ours) = (&session.rig, Guest::restored(session, MEMORY_MIB)?);
+    let (bench_store, ours) = (&session.bench_store, Guest::restored(session, MEMORY_MIB)?);
     let mut theirs = None;
     if let Some(firecracker) = &session.firecracker {
-        firecracker.revive(rig, theirs.insert(firecracker.vacant()?))?;
+        firecracker.revive(bench_store, theirs.insert(firecracker.vacant()?))?;
     }
     let (mut times, rounds) = ([Vec::new(), Vec::new()], WARM_UPS + session.samples);
     for round in 0..rounds {
         session.step("in a running guest, run", round, rounds)?;
         times[0].push(stopwatch(|| ours.run(argv))?);
         if let Some(machine) = &theirs {
-            let run = || rig.start(machine.connect_to_agent()?, false, &Command::new(argv))?.output();
+            let run = || bench_store.start(machine.connect_to_agent()?, false, &Command::new(argv))?.output();
             times[1].push(stopwatch(|| match run()?.report.status {
                 0 => Ok(()),
                 status => Err(machine.explain(format_args!("{} ended with status {status}", argv[0]))),
@@ -73,7 +73,7 @@ pub fn stopwatch(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 pub fn cold(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
-    let sides = session.compare(&Job { start: Start::Cold, ..Job::nothing() }, session.samples)?;
+    let sides = session.compare(&Workload { start: Start::Cold, ..Workload::nothing() }, session.samples)?;
     notes.extend(session.firecracker.as_ref().map(|firecracker| match firecracker.huge_pages {
         true => "cold: Firecracker booted on the host's pool of huge pages.".into(),
         false => "cold: the host had no pool of huge pages for Firecracker (vm.nr_hugepages=128 gives it one).".into(),
@@ -82,31 +82,32 @@ pub fn cold(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
     Ok(vec![row.target(Target::Ratio(0.9)).target(Target::Value(35.0))])
 }
 
-fn dd(operands: &[&str], output: usize) -> Job {
-    Job::new(&[&["dd", "bs=1M", "status=none"], operands].concat(), output)
+fn dd(operands: &[&str], output: usize) -> Workload {
+    Workload::new(&[&["dd", "bs=1M", "status=none"], operands].concat(), output)
 }
 
-pub fn dd_from_stdin() -> Job {
-    Job { input_mib: 64, ..dd(&["of=/dev/null"], 0) }
+pub fn dd_from_stdin() -> Workload {
+    Workload { input_mib: 64, ..dd(&["of=/dev/null"], 0) }
 }
 
 pub fn transfer(session: &Session, id: &str) -> Result<Vec<Row>> {
-    let (title, job) = match id {
+    let (title, workload) = match id {
         "stdout" => ("64 MiB through stdout", dd(&["if=/dev/zero", "count=64"], 64 << 20)),
         "stdin" => ("64 MiB through stdin", dd_from_stdin()),
         "image" => ("64 MiB read from the image", dd(&["if=/dev/vda", "of=/dev/null", "count=64"], 0)),
         _ => ("64 MiB written to scratch", dd(&["if=/dev/zero", "of=/written", "count=64", "conv=fsync"], 0)),
     };
-    Ok(vec![Row::new(id, title, session.compare(&job, session.few_samples())?).target(Target::Ratio(0.8))])
+    Ok(vec![Row::new(id, title, session.compare(&workload, session.few_samples())?).target(Target::Ratio(0.8))])
 }
 
 pub fn sweep(session: &Session) -> Result<Vec<Row>> {
     let shapes = [("256M", "1"), ("1G", "1"), ("4G", "1"), ("256M", "2"), ("256M", "4")];
-    let jobs = shapes.map(|(memory, cpus)| Job {
+    let workloads = shapes.map(|(memory, cpus)| Workload {
         start: Start::With(words(&["--memory", memory, "--cpus", cpus])),
-        ..Job::nothing()
+        ..Workload::nothing()
     });
-    let all = session.sample(&jobs.each_ref().map(|job| (Side::Ours, job)), session.samples, || Ok(()))?;
+    let all =
+        session.sample(&workloads.each_ref().map(|workload| (Side::Ours, workload)), session.samples, || Ok(()))?;
     let mut rows = Vec::new();
     for ((memory, cpus), series) in shapes.into_iter().zip(all) {
         let title = format!("restore with `--memory {memory} --cpus {cpus}`");
@@ -121,14 +122,14 @@ pub fn sweep(session: &Session) -> Result<Vec<Row>> {
 }
 
 pub fn burst(session: &Session) -> Result<Vec<Row>> {
-    let (job, count) = (Job::nothing(), session.few_samples());
-    let entrants = session.entrants(&job);
+    let (workload, count) = (Workload::nothing(), session.few_samples());
+    let entrants = session.entrants(&workload);
     session.sample(&entrants, 0, || Ok(()))?;
     let (mut whole, mut each) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
     for round in 0..count {
-        for (index, &(side, job)) in entrants.iter().enumerate() {
+        for (index, &(side, workload)) in entrants.iter().enumerate() {
             session.step("burst", round, count)?;
-            let runs = (0..session.burst).map(|_| session.prepare(side, job, false)).collect::<Result<_>>()?;
+            let runs = (0..session.burst).map(|_| session.prepare(side, workload, false)).collect::<Result<_>>()?;
             let times = all_at_once(runs)?;
             session.family.reap_except(&[])?;
             whole[index].push(times.iter().copied().fold(0.0, f64::max));
@@ -161,14 +162,15 @@ fn all_at_once(runs: Vec<Ready<'_>>) -> Result<Vec<f64>> {
 }
 
 pub fn evicted(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
-    if host::is_in_memory(session.rig.store.root()) {
+    if host::is_in_memory(session.bench_store.store.root()) {
         notes.push("evicted: not measured, since a store in memory has nothing to evict.".into());
         return Ok(Vec::new());
     }
-    let folders = || [&session.rig.templates].into_iter().chain(session.firecracker.iter().map(|it| &it.template));
+    let folders =
+        || [&session.bench_store.templates].into_iter().chain(session.firecracker.iter().map(|it| &it.template));
     let evict_all = || folders().try_for_each(|folder| evict(folder)).to("evict a snapshot from the page cache");
-    let job = Job::nothing();
-    let mut all = session.sample(&session.entrants(&job), session.samples, evict_all)?.into_iter();
+    let workload = Workload::nothing();
+    let mut all = session.sample(&session.entrants(&workload), session.samples, evict_all)?.into_iter();
     let sides = std::array::from_fn(|_| all.next().unwrap_or_default());
     Ok(vec![Row::new("evicted", "restore of a snapshot that is not in the page cache", sides)])
 }
@@ -191,7 +193,7 @@ pub fn exec(session: &Session) -> Result<Vec<Row>> {
     guest.run(&["true"])?;
     let sample = |round| {
         session.step("run", round, session.samples)?;
-        Ok(session.time(ours::command(&session.rig, &["exec", guest.name(), "true"])?)?.value)
+        Ok(session.time(ours::command(&session.bench_store, &["exec", guest.name(), "true"])?)?.value)
     };
     let times = (0..session.samples).map(sample).collect::<Result<Vec<_>>>()?;
     Ok(vec![Row::ours("exec", "`exec NAME true`", Series::of(times)).target(Target::Value(3.0))])
@@ -210,7 +212,7 @@ pub fn own(session: &Session) -> Result<Vec<Row>> {
     }
     // Firecracker can join in only on the standard machine.
     let start = if options.is_empty() { Start::Restored } else { Start::Own(options.into()) };
-    let sides = session.compare(&Job { argv: argv.into(), start, ..Job::default() }, session.samples)?;
+    let sides = session.compare(&Workload { argv: argv.into(), start, ..Workload::default() }, session.samples)?;
     let line = [options, &words(&["--"]), argv].concat().join(" ".as_ref());
     let title = cinderbox_sandbox::printable(line.as_encoded_bytes()).replace(['\n', '\t'], " ");
     Ok(vec![Row::new("own", &format!("`run {title}`"), sides)])

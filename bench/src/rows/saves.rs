@@ -1,13 +1,14 @@
 //! The rows on saving and forking.
 
-use cinderbox_sandbox::{Result, rig};
+use cinderbox_sandbox::Result;
+use cinderbox_sandbox::testing::bench;
 
 use super::guest::Guest;
 use super::runs::stopwatch;
 use crate::firecracker::{self, Snapshot};
-use crate::job::{Job, MEMORY_MIB, Start, words};
 use crate::results::{Row, Series, Target, milliseconds};
 use crate::session::{Session, Side};
+use crate::workload::{MEMORY_MIB, Start, Workload, words};
 use crate::{failure, ours};
 
 const SAVED: &str = "saved";
@@ -30,14 +31,14 @@ pub fn first(session: &Session) -> Result<Vec<Row>> {
     for round in 0..session.few_samples() {
         session.step("guest", round, session.few_samples())?;
         let guest = Guest::create(session, MEMORY_MIB, true)?;
-        rig::warm_up().try_for_each(|command| guest.exec(&command)?.output().map(drop))?;
-        std::thread::sleep(rig::SETTLING_TIME);
+        bench::warm_up().try_for_each(|command| guest.exec(&command)?.output().map(drop))?;
+        std::thread::sleep(bench::SETTLING_TIME);
         own.push(time_save(session, &guest)?);
         drop(guest);
         session.family.reap_except(&[])?;
         let Some(theirs) = &session.firecracker else { continue };
         for (kind, times) in [(Snapshot::Full, &mut full), (Snapshot::Diff, &mut diff)] {
-            let machine = &mut theirs.warmed(&session.rig)?;
+            let machine = &mut theirs.warmed(&session.bench_store)?;
             times.push(stopwatch(|| firecracker::save(machine, kind).and_then(|()| firecracker::resume(machine)))?);
         }
     }
@@ -96,21 +97,23 @@ pub fn chain(session: &Session) -> Result<Vec<Row>> {
         match round + 1 {
             1 => guest.save("first")?,
             SAVES => guest.save("last")?,
-            _ => guest.save(SAVED).and_then(|()| session.rig.store.remove_snapshot(SAVED))?,
+            _ => guest.save(SAVED).and_then(|()| session.bench_store.store.remove_snapshot(SAVED))?,
         }
     }
     drop(guest);
     session.family.reap_except(&[])?;
-    let jobs = ["first", "last"].map(|name| Job { start: Start::With(words(&["--from", name])), ..Job::nothing() });
-    let mut all = session.sample(&jobs.each_ref().map(|job| (Side::Ours, job)), session.samples, || Ok(()))?;
+    let workloads =
+        ["first", "last"].map(|name| Workload { start: Start::With(words(&["--from", name])), ..Workload::nothing() });
+    let mut all =
+        session.sample(&workloads.each_ref().map(|workload| (Side::Ours, workload)), session.samples, || Ok(()))?;
     let first = Row::ours("chain-1", "restore after 1 save of scattered changes", all.remove(0));
     let last = Row::ours("chain-100", "restore after 100 such saves", all.remove(0)).against(&first);
     Ok(vec![first, last.target(Target::Ratio(1.3))])
 }
 
 fn time_save(session: &Session, guest: &Guest) -> Result<f64> {
-    let sample = session.time(ours::command(&session.rig, &["snapshot", "save", guest.name(), SAVED])?)?;
-    session.rig.store.remove_snapshot(SAVED)?;
+    let sample = session.time(ours::command(&session.bench_store, &["snapshot", "save", guest.name(), SAVED])?)?;
+    session.bench_store.store.remove_snapshot(SAVED)?;
     Ok(sample.value)
 }
 

@@ -8,6 +8,8 @@
 //! Snapshots contain an agent, so every released version stays in use. Messages are CBOR with numbered fields
 //! and variants: add optional fields and new variants, and never renumber or reuse one.
 
+#![forbid(unsafe_code)]
+
 mod files;
 pub mod frame;
 mod job;

@@ -15,7 +15,7 @@ pub const TRUST_BUNDLE: &str = "/dev/cinderbox-ca.pem";
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Question {
-    /// Whether to give out a stand-in address for a name. Answered with `Allow` or `Refuse`.
+    /// Whether to give out a fake IP for a name. Answered with `Allow` or `Refuse`.
     #[n(0)]
     Name(#[n(0)] String),
     /// A client has connected to `host`, a name or an address. Answered with `Carry` or `Refuse`.

@@ -2,8 +2,8 @@
 
 mod capture;
 mod dns;
+mod fake_ips;
 mod flow;
-mod stand_ins;
 mod trust;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -18,8 +18,8 @@ use crate::error::{Context, Error, Result};
 use crate::events::{Poller, Source};
 use crate::table::Table;
 use dns::{Answer, Query};
+use fake_ips::FakeIps;
 use flow::{Flow, Pipe, Progress};
-use stand_ins::StandIns;
 pub use trust::Trust;
 
 /// The contents of `/etc/resolv.conf`.
@@ -38,7 +38,7 @@ pub struct Network {
     name_server: OwnedFd,
     _capture: [OwnedFd; 2],
     pipe: Pipe,
-    stand_ins: StandIns,
+    fake_ips: FakeIps,
     /// Carries questions and verdicts, once the host has answered a knock.
     host: Option<Connection>,
     /// The questions that wait for that.
@@ -70,7 +70,7 @@ impl Network {
             name_server,
             _capture,
             pipe: Pipe::new()?,
-            stand_ins: StandIns::default(),
+            fake_ips: FakeIps::default(),
             host: None,
             unasked: Vec::new(),
             last_id: 0,
@@ -98,7 +98,7 @@ impl Network {
                         && self.flows.len() < MAX_FLOWS
                         && poller.watch(&tcp, Source::Flow(id)).is_ok() =>
                 {
-                    let host = self.stand_ins.name_of(*to.ip()).map_or_else(|| to.ip().to_string(), Into::into);
+                    let host = self.fake_ips.name_of(*to.ip()).map_or_else(|| to.ip().to_string(), Into::into);
                     self.flows.push(id, Flow::from_client(tcp));
                     self.ask(id, Question::Connect { host, port: to.port() });
                 }
@@ -145,7 +145,7 @@ impl Network {
             match verdict {
                 Ok(Request::Allow { id }) => {
                     if let Some((query, client)) = self.lookups.remove(id) {
-                        let address = self.stand_ins.address_for(query.name.as_deref().unwrap_or_default());
+                        let address = self.fake_ips.address_for(query.name.as_deref().unwrap_or_default());
                         self.respond(&query, &client, Answer::Address(address));
                     }
                 }

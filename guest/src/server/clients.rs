@@ -100,7 +100,7 @@ impl Server {
         };
         let Some(command) = self.commands.get_mut(command_id) else { return };
         command.detach(id);
-        if role == Role::Finished(command_id) && connection.is_flushed() && !command.has_audience() {
+        if role == Role::Finished(command_id) && connection.is_flushed() && !command.has_readers() {
             command.forget();
         } else if command.is_unclaimed() {
             self.limit_unclaimed();

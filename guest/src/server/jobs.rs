@@ -9,7 +9,7 @@ use cinderbox_protocol::{Bytes, Failure, JobAction, Reply, Start};
 
 use super::requests::{DONE, Outcome, Wait};
 use super::{Role, Server, Task};
-use crate::command::{Command, Job};
+use crate::command::{Command, JobState};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::launch::Account;
@@ -33,7 +33,7 @@ impl Server {
             start.workdir = is_usable.then(|| resolved.into_os_string().into_vec().into());
         }
         let (id, mut command) = self.launcher.launch(start, &self.workload, &self.poller)?;
-        command.job = Some(Job { label: std::mem::take(&mut spawn.label), followers: Vec::new() });
+        command.job = Some(JobState { label: std::mem::take(&mut spawn.label), followers: Vec::new() });
         self.commands.push(id, command);
         let deadline = spawn.time_limit_ms.and_then(|limit| Instant::now().checked_add(Duration::from_millis(limit)));
         self.time_limits.extend(deadline.map(|deadline| (id, deadline)));

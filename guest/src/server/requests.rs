@@ -11,7 +11,7 @@ use crate::cgroup::Watch;
 use crate::command::Command;
 use crate::error::{Error, Result};
 use crate::network::Network;
-use crate::transfer::{Job, Transfer};
+use crate::transfer::{Transfer, TransferKind};
 use crate::watch::{self, Limits};
 
 /// What becomes of a request's connection.
@@ -63,14 +63,14 @@ impl Server {
             Request::Freeze { deadline_ms } => self.freeze(Duration::from_millis(deadline_ms.into())),
             Request::Thaw => self.workload.set_frozen(false).map(|()| DONE),
             Request::CopyIn { destination, name, owner } => {
-                Transfer::prepare(Job::Receive { destination, name, owner }).map(Outcome::Transfer)
+                Transfer::prepare(TransferKind::Receive { destination, name, owner }).map(Outcome::Transfer)
             }
             Request::CopyOver { destination, owner } => {
-                Transfer::prepare(Job::Replace { destination, owner }).map(Outcome::Transfer)
+                Transfer::prepare(TransferKind::Replace { destination, owner }).map(Outcome::Transfer)
             }
-            Request::CopyOut { source } => Transfer::prepare(Job::Send { source }).map(Outcome::Transfer),
+            Request::CopyOut { source } => Transfer::prepare(TransferKind::Send { source }).map(Outcome::Transfer),
             Request::Files { user, path, action } => {
-                Transfer::prepare(Job::Operate { user, path, action }).map(Outcome::Transfer)
+                Transfer::prepare(TransferKind::Operate { user, path, action }).map(Outcome::Transfer)
             }
             Request::Spawn { start, label, time_limit_ms } => {
                 Ok(Outcome::Wait(Wait::ThawForJob(Box::new(Spawn { start, label, time_limit_ms }))))
@@ -219,12 +219,12 @@ impl Server {
         }
     }
 
-    fn freeze(&mut self, patience: Duration) -> Result<Outcome> {
+    fn freeze(&mut self, timeout: Duration) -> Result<Outcome> {
         // A snapshot follows. What is prepared now is prepared in all of its clones.
         self.launcher.prepare(&self.workload, &self.poller);
         let watch = self.workload.watch(&self.poller)?;
         self.workload.set_frozen(true)?;
-        Ok(Outcome::Wait(Wait::AllFrozen { watch, deadline: Instant::now() + patience }))
+        Ok(Outcome::Wait(Wait::AllFrozen { watch, deadline: Instant::now() + timeout }))
     }
 
     fn running(&mut self, id: u64) -> Result<&mut Command> {

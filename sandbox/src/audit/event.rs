@@ -10,9 +10,7 @@ use minicbor::{Decode, Encode};
 use serde::Serialize;
 
 use super::network::{Direction, Granted};
-use crate::report::optional_milliseconds;
-use crate::vm::Vm;
-use crate::{Ending, Jail, Origin, Report};
+use crate::types::{Applied, Ending, Jail, Origin, Report, optional_milliseconds};
 
 const MAX_TEXT: usize = 1024;
 const MAX_NAMES: usize = 2048;
@@ -22,7 +20,7 @@ const CUT: &str = "...[cut]";
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Start(Box<Policy>),
+    Start(Box<StartEvent>),
     Command {
         command: u64,
         #[serde(flatten)]
@@ -43,7 +41,7 @@ pub enum Event {
     Workspace {
         path: Text,
     },
-    Apply(crate::Applied),
+    Apply(Applied),
     Process {
         via: Via,
         pid: u32,
@@ -152,19 +150,19 @@ pub struct Lineage {
 }
 
 #[derive(Serialize)]
-pub struct Policy {
-    image: Text,
+pub struct StartEvent {
+    pub image: Text,
     #[serde(flatten)]
-    lineage: Lineage,
-    start: Origin,
-    cpus: u8,
-    memory_bytes: u64,
-    disk_bytes: u64,
-    pids: Option<u32>,
+    pub lineage: Lineage,
+    pub start: Origin,
+    pub cpus: u8,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub pids: Option<u32>,
     #[serde(rename = "cpu_time_ms", serialize_with = "optional_milliseconds")]
-    cpu_time: Option<Duration>,
-    jail: Option<Jail>,
-    grants: Granted,
+    pub cpu_time: Option<Duration>,
+    pub jail: Option<Jail>,
+    pub grants: Granted,
 }
 
 /// A command, without the values of its variables.
@@ -235,24 +233,6 @@ impl From<protocol::Limit> for Limit {
             protocol::Limit::Memory => Self::Memory,
             protocol::Limit::Pids => Self::Pids,
             protocol::Limit::Disk => Self::Disk,
-        }
-    }
-}
-
-impl Policy {
-    pub fn of(vm: &Vm, lineage: Lineage) -> Self {
-        let limits = vm.monitor.limits();
-        Self {
-            image: Text::new(&vm.guest.image.name),
-            lineage,
-            start: if vm.booted { Origin::Booted } else { Origin::Restored },
-            cpus: vm.shape.cpus,
-            memory_bytes: vm.shape.memory,
-            disk_bytes: vm.shape.disk,
-            pids: limits.pids,
-            cpu_time: limits.cpu_time,
-            jail: vm.monitor.jail().map(Jail::from),
-            grants: Granted::new(&vm.gateway.get().map(|gateway| gateway.grants()).unwrap_or_default()),
         }
     }
 }

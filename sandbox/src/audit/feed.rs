@@ -10,15 +10,13 @@ use std::time::{Duration, Instant};
 use cinderbox_protocol::{Failure, Observation, Reply, Request, frame};
 
 use super::{Event, Log, Text};
-use crate::agent::{Connection, Stream, unexpected};
-use crate::error::Context;
-use crate::link::Link;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::agent::{Connection, Frame, TimedSocket, refusal};
+use crate::base::{Context, Error, ErrorKind, Result, lock};
 
 pub struct Feed {
     /// How long the guest gets to confirm that it has reported everything.
     grace: Duration,
-    stream: Stream,
+    socket: TimedSocket,
     progress: Arc<Progress>,
     /// How many times the guest was asked to catch up. Requests take turns on its lock.
     asked: Mutex<u64>,
@@ -39,34 +37,34 @@ struct State {
 
 impl Feed {
     /// Returns once the guest watches.
-    pub fn subscribe(link: &dyn Link, mut connection: Connection, log: Arc<Log>) -> Result<Self> {
-        match connection.send([Request::Watch]).and_then(|()| connection.reply()) {
-            Ok(Reply::Done) => {}
-            Ok(Reply::Failed { kind, message }) => return Err(refusal(kind, &message)),
-            Ok(other) => return Err(link.explain(&unexpected(&other))),
-            Err(symptom) => return Err(link.explain(&symptom)),
+    pub fn subscribe(mut connection: Connection, log: Arc<Log>) -> Result<Self> {
+        connection.send(&[Request::Watch])?;
+        match connection.frame()? {
+            // The sandbox goes on if its reports break off.
+            Frame::Reply(Reply::Done) => Self::follow(connection.undiagnosed(), log),
+            Frame::Reply(Reply::Failed { kind, message }) => Err(cannot_watch(kind, &message)),
+            other => Err(connection.out_of_turn(other)),
         }
-        Self::follow(connection, log)
     }
 
     fn follow(mut connection: Connection, log: Arc<Log>) -> Result<Self> {
-        let grace = connection.grace;
-        connection.stream().deadline = None;
-        let (stream, progress) = (connection.stream().clone(), Arc::new(Progress::default()));
+        connection.clear_deadline();
+        let (grace, socket) = (connection.grace(), connection.socket().clone());
+        let progress = Arc::new(Progress::default());
         let shared = Arc::clone(&progress);
         let reader = std::thread::Builder::new().name("audit".into()).spawn(move || {
-            let Err(symptom) = read(&mut connection, &log, &shared);
-            if symptom.kind() == io::ErrorKind::InvalidData {
+            let Err(error) = read(&mut connection, &log, &shared);
+            if let Some(symptom) = error.io_source().filter(|symptom| symptom.kind() == io::ErrorKind::InvalidData) {
                 let message = format!("the guest reports no more, because its agent broke the protocol: {symptom}");
                 log.note(&Event::Failure { message: Text::new(message) });
             }
-            let _ = connection.stream().socket.shutdown(Shutdown::Both);
+            let _ = connection.socket().socket.shutdown(Shutdown::Both);
             lock(&shared.state).has_ended = true;
             shared.changed.notify_all();
         });
         Ok(Self {
             grace,
-            stream,
+            socket,
             progress,
             asked: Mutex::default(),
             reader: Mutex::new(Some(reader.to("start a thread")?)),
@@ -77,8 +75,8 @@ impl Feed {
     pub fn catch_up(&self) -> bool {
         let deadline = Instant::now() + self.grace;
         let mut asked = lock(&self.asked);
-        let mut stream = Stream { deadline: Some(deadline), ..self.stream.clone() };
-        if frame::write_message(&mut stream, &Request::CatchUp).is_err() {
+        let mut socket = TimedSocket { deadline: Some(deadline), ..self.socket.clone() };
+        if frame::write_message(&mut socket, &Request::CatchUp).is_err() {
             return false;
         }
         *asked += 1;
@@ -91,14 +89,16 @@ impl Feed {
 
     /// Logs what has reached the host already, and takes no more.
     pub fn finish(&self) {
-        let _ = self.stream.socket.shutdown(Shutdown::Read);
+        let _ = self.socket.socket.shutdown(Shutdown::Read);
         let _ = lock(&self.reader).take().map(JoinHandle::join);
     }
 }
 
-fn read(connection: &mut Connection, log: &Log, progress: &Progress) -> io::Result<Infallible> {
+fn read(connection: &mut Connection, log: &Log, progress: &Progress) -> Result<Infallible> {
     loop {
-        match connection.reply()? {
+        let frame = connection.frame()?;
+        let Frame::Reply(reply) = frame else { return Err(connection.out_of_turn(frame)) };
+        match reply {
             Reply::Observed(Observation::Spawned(process)) => log.note(&process.into()),
             Reply::Observed(Observation::Limit { limit, count }) => {
                 log.note(&Event::Limit { limit: limit.into(), count });
@@ -108,18 +108,21 @@ fn read(connection: &mut Connection, log: &Log, progress: &Progress) -> io::Resu
                 lock(&progress.state).answered += 1;
                 progress.changed.notify_all();
             }
-            other => return Err(unexpected(&other)),
+            other => return Err(connection.out_of_turn(Frame::Reply(other))),
         }
     }
 }
 
-fn refusal(kind: Failure, message: &str) -> Error {
+fn cannot_watch(kind: Failure, message: &str) -> Error {
     if kind == Failure::Unsupported {
         let remedy = "leave out --audit, or make the snapshot again from an image with this version of cinderbox";
         return Error::new(ErrorKind::Snapshot, "its agent is too old to report processes for an audit log", remedy);
     }
     let remedy = "leave out --audit, or use a kernel with CONFIG_PROC_EVENTS, such as the default";
-    Error::from_guest(ErrorKind::Invalid, message, remedy).prefixed("the guest cannot report its processes")
+    refusal(kind, message)
+        .with_kind(ErrorKind::Invalid)
+        .with_remedy(remedy)
+        .prefixed("the guest cannot report its processes")
 }
 
 #[cfg(test)]
@@ -130,33 +133,27 @@ mod tests {
     use cinderbox_protocol::Spawned;
 
     use super::*;
-    use crate::Usage;
+    use crate::agent::Transport;
     use crate::audit::log::tests::Fixture;
 
     struct NoSandbox;
 
-    impl Link for NoSandbox {
-        fn connect(&self) -> Result<Connection> {
+    impl Transport for NoSandbox {
+        fn open_socket(&self) -> Result<UnixStream> {
             unreachable!()
         }
 
-        fn explain(&self, symptom: &io::Error) -> Error {
-            Error::io("reach the guest", symptom)
-        }
-
-        fn kill(&self, _: u64) {}
-
-        fn usage(&self) -> Option<Usage> {
-            None
+        fn timeout(&self) -> Duration {
+            Duration::from_secs(60)
         }
     }
 
-    /// Subscribes to a stand-in agent that has sent `replies`.
+    /// Subscribes to a mock agent that has sent `replies`.
     fn subscribe(fixture: &Fixture, replies: &[Reply]) -> (Result<Feed>, UnixStream) {
         let (ours, mut agent) = UnixStream::pair().unwrap();
         replies.iter().for_each(|reply| frame::write_message(&mut agent, reply).unwrap());
-        let connection = Connection::new(ours, Duration::from_secs(60));
-        (Feed::subscribe(&NoSandbox, connection, Arc::clone(&fixture.log)), agent)
+        let connection = Connection::new(ours, Arc::new(NoSandbox));
+        (Feed::subscribe(connection, Arc::clone(&fixture.log)), agent)
     }
 
     #[test]

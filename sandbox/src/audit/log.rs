@@ -10,8 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::event::{Budget, Event, Reason, Text};
-use crate::error::Context;
-use crate::{Error, Result, host, lock, printable_json};
+use crate::base::{Context, Error, Result, lock, now, printable_json, random_name};
 
 /// Bytes for each [`Budget`]. They leave room below 32 MiB for the lines that are always written.
 const BUDGETS: [usize; 5] = [7 << 20, 8 << 20, 960 << 10, 12 << 20, 4 << 20];
@@ -56,7 +55,7 @@ impl Log {
         let opened = File::options().append(true).create(true).mode(0o600).open(path);
         let (file, path) = opened.and_then(|file| Ok((file, path.canonicalize()?))).on("open the audit log", path)?;
         let state = Mutex::new(State { room: BUDGETS.map(Some), ..State::default() });
-        Ok(Self { file, path, id: id.unwrap_or_else(host::random_name), name: name.map(Text::new), state })
+        Ok(Self { file, path, id: id.unwrap_or_else(random_name), name: name.map(Text::new), state })
     }
 
     /// Absolute, so that it means the same to a supervisor.
@@ -115,7 +114,7 @@ impl Log {
 
     fn line(&self, event: &Event) -> String {
         let source = if matches!(event.budget(), Budget::Processes | Budget::GuestLimits) { "guest" } else { "host" };
-        let line = Line { time: timestamp(host::now()), sandbox: &self.id, name: &self.name, source, event };
+        let line = Line { time: timestamp(now()), sandbox: &self.id, name: &self.name, source, event };
         printable_json(&serde_json::to_string(&line).expect("events are plain data")) + "\n"
     }
 

@@ -4,21 +4,19 @@ mod event;
 mod feed;
 mod log;
 mod network;
-mod run;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub use event::{Event, Invocation, Lineage, Outcome, Reason, Text};
+pub use event::{Event, Invocation, Lineage, Outcome, Reason, StartEvent, Text};
 pub use feed::Feed;
 pub use log::Log;
-pub use network::Direction;
-pub use run::run;
+pub use network::{Direction, Granted};
 
-use crate::link::Link;
-use crate::vm::Vm;
-use crate::{Ending, Error, Report, Result, lock};
-use event::{Limit, Policy};
+use crate::agent::Connection;
+use crate::base::{Error, Result, lock};
+use crate::types::{Ending, Report};
+use event::Limit;
 
 /// Keeps the log of one sandbox, from its start to its end.
 pub struct Audit {
@@ -39,16 +37,15 @@ impl Audit {
         Self { log: Arc::new(log), feed: OnceLock::new(), commands: Mutex::default() }
     }
 
-    pub fn log(&self) -> &Log {
+    pub fn log(&self) -> &Arc<Log> {
         &self.log
     }
 
     /// Logs the start of a guest that takes requests, and has it report from now on. Call it before waking the guest,
     /// which sets a snapshot's processes running.
-    pub fn start(&self, vm: &Vm, lineage: Lineage) -> Result<()> {
-        self.log.write(&Event::Start(Policy::of(vm, lineage).into()))?;
-        vm.gateway.get().inspect(|gateway| gateway.log_to(Arc::clone(&self.log)));
-        let _ = self.feed.set(Feed::subscribe(vm, vm.connect()?, Arc::clone(&self.log))?);
+    pub fn start(&self, start: StartEvent, agent: Connection) -> Result<()> {
+        self.log.write(&Event::Start(start.into()))?;
+        let _ = self.feed.set(Feed::subscribe(agent, Arc::clone(&self.log))?);
         Ok(())
     }
 

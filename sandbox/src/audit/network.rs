@@ -1,10 +1,9 @@
-//! What the log says of grants, connections and denials.
+//! What the log says of grants and connections.
 
 use serde::Serialize;
 
 use super::event::{Event, List, Text};
-use crate::egress::Denial;
-use crate::{Grants, Rule};
+use crate::types::{Grants, Rule};
 
 /// For each list of grants. They are printable ASCII, so escapes add nothing.
 const MAX_LIST: usize = 12 << 10;
@@ -36,14 +35,6 @@ impl Granted {
 impl Event {
     pub fn rules(allow: &[Rule]) -> Self {
         Self::Rules { allow: list(allow) }
-    }
-
-    pub fn denial(denial: &Denial) -> Self {
-        let (host, port, reason) = (Text::new(denial.target.to_string()), denial.port, Text::new(denial.reason()));
-        match denial.is_by_policy() {
-            true => Self::Denial { host, port, reason, allow: denial.allow().map(Text::new) },
-            false => Self::ConnectionFailure { host, port, reason },
-        }
     }
 }
 

@@ -6,18 +6,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use cinderbox_protocol::Bytes;
+use cinderbox_snapshot::CpuBaseline;
 use minicbor::{Decode, Encode};
 
-use crate::command::bytes;
-use crate::options::Limits;
-use crate::{Command, CpuBaseline, Options, Report};
+use crate::base::to_bytes;
+use crate::types::{Command, Limits, Options, Report};
 
 /// Twice the limit on a command's arguments and variables.
 const MAX_LEN: u32 = 4 << 20;
 
 /// The first message in. The image and the kernel are the only ones in that host's store, so it names neither.
 #[derive(Encode, Decode)]
-pub struct Job {
+pub struct Task {
     #[n(0)]
     snapshot: Option<String>,
     #[n(1)]
@@ -67,18 +67,18 @@ pub enum News {
     Ended(#[n(0)] Box<Report>),
 }
 
-impl Job {
-    pub fn new(options: &Options, command: &Command, patience: Duration) -> Self {
+impl Task {
+    pub fn new(options: &Options, command: &Command, timeout: Duration) -> Self {
         Self {
             snapshot: options.snapshot.clone(),
             // Nothing there could tell that a user's kernel has changed since a template was made of it.
             cold: options.cold || options.kernel.is_some(),
             size: (options.cpus, options.memory, options.disk),
-            limits: Limits { patience, ..options.limits() },
+            limits: Limits { timeout, ..options.limits() },
             console: options.console,
-            argv: command.argv.iter().map(bytes).collect(),
-            env: command.env.iter().map(|(name, value)| (bytes(name), bytes(value))).collect(),
-            workdir: command.workdir.as_ref().map(bytes),
+            argv: command.argv.iter().map(to_bytes).collect(),
+            env: command.env.iter().map(|(name, value)| (to_bytes(name), to_bytes(value))).collect(),
+            workdir: command.workdir.as_ref().map(to_bytes),
             user: command.user.clone(),
             stdin: command.stdin,
             timeout: command.timeout,
@@ -91,9 +91,9 @@ impl Job {
         (options.snapshot, options.cold, options.console) = (self.snapshot, self.cold, self.console);
         (options.cpus, options.memory, options.disk) = self.size;
         options.cpu_baseline = self.cpu_baseline;
-        let Limits { patience, pids, cpu_time, strict_jail, .. } = self.limits;
+        let Limits { timeout, pids, cpu_time, strict_jail, .. } = self.limits;
         (options.start_timeout, options.pids, options.cpu_time, options.strict_jail) =
-            (Some(patience), pids, cpu_time, strict_jail);
+            (Some(timeout), pids, cpu_time, strict_jail);
         let text = |bytes: &Bytes| OsString::from(OsStr::from_bytes(bytes));
         let command = Command {
             argv: self.argv.iter().map(text).collect(),

@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 
 use cinderbox_snapshot::{Error as Damage, IMAGE_FILE, Manifest, PAGE, STATE_FILE, Shape, Snapshot};
 
-use crate::error::Context;
-use crate::staging::{self, Staging};
-use crate::store::{check_name, create_folder, entries, link};
-use crate::{Error, ErrorKind, Options, Result, Store, archive, image, installed, snapshots, start};
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::staging::Staging;
+use crate::store::{
+    Store, archive, check_name, create_folder, entries, image, installed, link, setup, snapshots, staging,
+};
+use crate::types::{DEFAULT_IMAGE, Options};
 
 /// Begins the names of emulated hosts' templates, so that a run on real KVM never restores one.
 const PREFIX: &str = "emulated-";
@@ -41,14 +43,14 @@ impl Shown {
         }
         let shape = options.shape()?;
         installed::adopt(store, options)?;
-        start::open_kernel(store, options.kernel.as_deref())?;
+        store.open_kernel(options.kernel.as_deref())?;
         let folder = image::find_or_pull(store, options)?;
         let shown = Self::new(store, shape, Some(folder.clone()))?;
         shown.add(&options.kernel.clone().unwrap_or_else(|| store.kernel()), "kernel/vmlinux".as_ref())?;
         for name in [IMAGE_FILE, image::INFO_FILE] {
             shown.add(&folder.join(name), &Path::new(IMAGE_FOLDER).join(name))?;
         }
-        let tag = image::tag(&Store::at(&shown.store)?, image::DEFAULT);
+        let tag = image::tag(&Store::at(&shown.store)?, DEFAULT_IMAGE);
         create_folder(tag.parent().unwrap_or(&tag))?;
         symlink(Path::new("..").join(IMAGE_FOLDER), &tag).on("create", &tag)?;
 
@@ -83,7 +85,7 @@ impl Shown {
         let file = fs::canonicalize(file).on("open", file)?;
         // A kernel may be on another file system, or belong to root.
         if fs::hard_link(&file, &hard).is_err() {
-            crate::setup::copy_with_time(&file, &hard)?;
+            setup::copy_with_time(&file, &hard)?;
         }
         symlink(&hard, &soft).on("create", &soft)
     }

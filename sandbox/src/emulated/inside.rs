@@ -3,16 +3,19 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
 use cinderbox_snapshot::{STATE_FILE, read_manifest};
 
-use super::channel::{self, Job, News, Order};
-use crate::error::Context;
-use crate::start::{self, Beginning};
-use crate::{Command, Options, Process, Report, Result, Store};
+use super::channel::{self, News, Order, Task};
+use crate::agent::Process;
+use crate::base::{Context, Result};
+use crate::instance::{Resolved, Resolver};
+use crate::store::Store;
+use crate::types::{Command, Options, Report};
+use crate::vm::Source;
 
 /// Where the copy is, which is also how it knows its part.
 pub const PROGRAM: &str = "/cinderbox-emulated";
@@ -29,7 +32,7 @@ pub fn main() -> ! {
 
 fn serve() -> io::Result<()> {
     let mut port = File::options().read(true).write(true).open(CHANNEL)?;
-    let (options, command) = channel::receive::<Job>(&mut port)?.unpack();
+    let (options, command) = channel::receive::<Task>(&mut port)?.unpack();
     let (mut orders, (proceed, may_proceed), (signal, signals)) = (port.try_clone()?, mpsc::channel(), mpsc::channel());
     thread::spawn(move || {
         while let Ok(order) = channel::receive(&mut orders) {
@@ -53,12 +56,10 @@ fn serve() -> io::Result<()> {
 
 fn start(options: &Options, command: &Command, port: &mut File, may_proceed: &mpsc::Receiver<()>) -> Result<Process> {
     let store = Store::at(STORE)?;
+    let Resolved { folder, source, .. } = Resolver::new(&store, options).resolve()?;
     // The files that came from outside are symbolic links.
-    let new_template = start::begin(&store, options, |_, beginning| match beginning {
-        Beginning::Restore(folder, _) if !folder.join(STATE_FILE).is_symlink() => Ok(Some(PathBuf::from(folder))),
-        _ => Ok(None),
-    })?;
-    hand_back(new_template.as_deref(), port).to("hand the template back")?;
+    let is_new_template = matches!(source, Source::Restore(_)) && !folder.join(STATE_FILE).is_symlink();
+    hand_back(is_new_template.then_some(&folder), port).to("hand the template back")?;
     may_proceed.recv().map_err(io::Error::other).to("hand the template back")?;
     store.run(options, command)
 }

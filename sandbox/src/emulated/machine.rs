@@ -1,4 +1,4 @@
-//! The emulated host's process, from scripts that travel inside the library.
+//! The emulated host's process, from scripts that are embedded in the library.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -16,10 +16,10 @@ use rustix::stdio;
 
 use super::files::Shown;
 use super::inside::{PROGRAM, STORE};
-use crate::error::Context;
-use crate::setup::Recipe;
-use crate::staging::Staging;
-use crate::{Error, ErrorKind, Result, Store};
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::Store;
+use crate::store::setup::Recipe;
+use crate::store::staging::Staging;
 
 const SCRIPTS: Recipe = &[
     ("host", include_str!("../../../emulator/host")),
@@ -81,7 +81,7 @@ impl Machine {
         host.args(["--", PROGRAM]).stdin(if stdin { blocking(stdio::stdin())? } else { Stdio::null() });
         host.stdout(blocking(stdio::stdout())?).stderr(blocking(stdio::stderr())?);
 
-        let tie = move || {
+        let follow_parent = move || {
             // A terminal's signals are for the command, and would end QEMU.
             setsid()?;
             set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -89,8 +89,8 @@ impl Machine {
             rustix::io::fcntl_setfd(unsafe { BorrowedFd::borrow_raw(channel) }, rustix::io::FdFlags::empty())?;
             if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
         };
-        // SAFETY: `tie` makes only system calls, and allocates nothing.
-        unsafe { host.pre_exec(tie) };
+        // SAFETY: `follow_parent` makes only system calls, and allocates nothing.
+        unsafe { host.pre_exec(follow_parent) };
         Ok((Self { host: host.spawn().to("start bash")?, _scripts: scripts }, ours))
     }
 

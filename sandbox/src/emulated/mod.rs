@@ -12,16 +12,17 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use self::channel::{Job, News, Order};
+use self::channel::{News, Order, Task};
 use self::files::Shown;
 use self::machine::Machine;
 pub use self::machine::prepare;
-use crate::agent::Stream;
-use crate::error::Context;
-use crate::{Command, Ending, Error, ErrorKind, Options, Report, Result, Store, printable, staging};
+use crate::agent::TimedSocket;
+use crate::base::{Context, Error, ErrorKind, Result, printable};
+use crate::store::{Store, staging};
+use crate::types::{Check, Command, Ending, Options, Report, Verdict};
 
 /// A guest there answers 10 to 40 times more slowly.
-const PATIENCE: Duration = Duration::from_secs(150);
+const START_TIMEOUT: Duration = Duration::from_secs(150);
 /// How long after a command's time limit its report may take.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -32,6 +33,15 @@ impl Signals {
     pub fn send(&self, number: u8, to_group: bool) {
         // If the emulated host has gone, `run` says so.
         let _ = channel::send(&mut &self.0, &Order::Signal(number, to_group));
+    }
+}
+
+impl Store {
+    /// Like [`doctor`](Self::doctor), for emulated runs.
+    #[doc(hidden)]
+    pub fn doctor_emulated(&self) -> Vec<Check> {
+        let emulator = prepare(self).map(|()| "QEMU and the emulated host's kernel are there".into());
+        [Check::new("emulator", Verdict::Failure, emulator)].into_iter().chain(self.check_store()).collect()
     }
 }
 
@@ -70,15 +80,15 @@ pub fn run(
     let shown = Shown::gather(store, options)?;
     let (mut machine, socket) = Machine::start(store, &shown, command.stdin)?;
     let signals = Signals(socket.try_clone().to("copy a socket")?);
-    let patience = options.start_timeout.unwrap_or(PATIENCE);
+    let timeout = options.start_timeout.unwrap_or(START_TIMEOUT);
     // A boot, and each step of a template's making.
-    let mut link = Stream { socket: socket.into(), deadline: from_now(patience.saturating_mul(10)) };
+    let mut link = TimedSocket { socket: socket.into(), deadline: from_now(timeout.saturating_mul(10)) };
 
     options.progress("starting the emulated host");
     let mut starting = Some(|| starting(signals));
     let (mut running, mut report) = (false, None);
     let mut talk = || -> io::Result<Result<()>> {
-        channel::send(&mut link, &Job::new(options, command, patience))?;
+        channel::send(&mut link, &Task::new(options, command, timeout))?;
         loop {
             match channel::receive(&mut link)? {
                 News::Prepared(template) if let Some(starting) = starting.take() => {
@@ -110,7 +120,8 @@ pub fn run(
     let failed = |problem| Error::new(ErrorKind::Host, format!("the emulated host {problem}"), "");
     match cut_short {
         Some(io::ErrorKind::TimedOut) if running => {
-            return Ok(Report::new(Ending::TimeLimit, 124, Some("the command ran past its time limit".into())));
+            let error = Error::new(ErrorKind::Limit, "the command ran past its time limit", "");
+            return Ok(Report::failed(Ending::TimeLimit, 124, error));
         }
         Some(io::ErrorKind::TimedOut) => {
             return Err(failed("does not answer").with_remedy("on a busy machine, raise CINDERBOX_START_TIMEOUT"));

@@ -11,11 +11,11 @@ use super::fetch::{Blob, Fetched};
 use super::folder::Folder;
 use super::plan::{Plan, Step, Verdict};
 use super::{Applied, Changes, Workspace, failure, split};
-use crate::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 
 impl Workspace {
     /// `baseline` and `applied` follow each file, so they are right after a failure too.
-    pub(super) fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
+    pub fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
         let folder = Folder::open(&self.root)?;
         folder.lock();
         let plan = Plan::new(folder, baseline, fetched)?;

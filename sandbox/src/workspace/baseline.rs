@@ -8,8 +8,7 @@ use cinderbox_protocol::Bytes;
 use minicbor::{Decode, Encode};
 use ring::digest::{self, SHA256};
 
-use crate::Result;
-use crate::error::Context;
+use crate::base::{Context, Result};
 
 #[derive(Default)]
 pub struct Baseline(pub BTreeMap<Vec<u8>, Version>);

@@ -6,22 +6,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cinderbox_protocol::tree::{self, Entry, Item, MAX_CHUNK, MAX_DEPTH};
-use cinderbox_protocol::{Request, frame};
+use cinderbox_protocol::{Failure, Request, frame};
+use rustix::net::SendFlags;
 
 use super::baseline::{Baseline, Hasher, Kind, Version};
 use super::rules::{Reach, Rules};
 use super::{Allowance, GUEST_PATH, Workspace, join};
-use crate::command::bytes;
-use crate::copy::Channel;
-use crate::error::Context;
-use crate::link::Link;
-use crate::{Error, ErrorKind, Result};
+use crate::agent::{Transport, copy};
+use crate::base::{Context, Error, ErrorKind, Result, to_bytes};
 
 /// The whole tree may take this many times as long as one answer.
-const PATIENCES: u32 = 20;
+const TIMEOUTS: u32 = 20;
 /// The whole tree, with its ignored files and each of its hard links, may be this many times the size of the disk.
 const DISKS: u64 = 4;
 /// No frame is free, so the limit also ends an endless stream.
@@ -65,10 +64,17 @@ impl Read for Spooled<'_> {
 }
 
 impl Workspace {
-    pub(super) fn fetch(&self, link: &dyn Link, baseline: &Baseline) -> Result<Fetched> {
-        let mut channel = Channel::open(link, Request::CopyOut { source: bytes(GUEST_PATH) })?;
-        let (time, decline) = (channel.patience.saturating_mul(PATIENCES), channel.decliner());
-        self.read_tree(&mut channel, &decline, &|symptom| link.explain(&symptom), baseline, time)
+    pub fn fetch(&self, transport: Arc<dyn Transport>, baseline: &Baseline) -> Result<Fetched> {
+        let mut connection = copy::begin(&transport, Request::CopyOut { source: to_bytes(GUEST_PATH) })?;
+        let socket = Arc::clone(&connection.socket().socket);
+        // The agent may cut the entry with this number short. It is told only if that takes no waiting.
+        let decline = |number| {
+            let mut message = Vec::new();
+            frame::encode(&Item::Unwanted(number), &mut message);
+            let _ = rustix::net::send(&socket, &message, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        };
+        let time = transport.timeout().saturating_mul(TIMEOUTS);
+        self.read_tree(&mut connection, &decline, &|symptom| transport.explain(&symptom), baseline, time)
     }
 
     pub(super) fn read_tree(
@@ -250,9 +256,7 @@ impl Reader<'_> {
         match kind {
             frame::Kind::Contents => Ok(None),
             frame::Kind::Message => match frame::decode(&self.payload).map_err(self.explain)? {
-                Item::Failed(message) => {
-                    Err(Error::from_guest(ErrorKind::Invalid, &message, "").prefixed("in the sandbox"))
-                }
+                Item::Failed(message) => Err(copy::in_the_sandbox(Failure::Other, &message)),
                 item => {
                     self.begun += u64::from(matches!(item, Item::File(_) | Item::Folder(_) | Item::Symlink(..)));
                     Ok(Some(item))

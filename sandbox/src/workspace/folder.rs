@@ -10,8 +10,7 @@ use rustix::io::Errno;
 
 use super::baseline::Kind;
 use super::split;
-use crate::error::Context;
-use crate::{Error, Result};
+use crate::base::{Context, Error, Result};
 
 /// Each level of a walk holds a descriptor.
 pub const MAX_DEPTH: usize = 256;

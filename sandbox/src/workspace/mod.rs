@@ -9,11 +9,10 @@ mod baseline;
 mod fetch;
 mod folder;
 mod git;
-mod lasting;
+mod guest_copy;
 mod patch;
 mod plan;
 mod rules;
-mod run;
 mod send;
 #[cfg(test)]
 mod tests;
@@ -22,17 +21,19 @@ use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use serde::Serialize;
-
-use crate::error::Context;
-use crate::link::Link;
-use crate::{Error, ErrorKind, Options, Result, Store};
-pub use lasting::{inherit, install};
-pub use run::{Transient, starting_there};
+use crate::agent::Transport;
+use crate::base::{Context, Error, ErrorKind, Result, format_size, printable};
+use crate::store::Store;
+use crate::types::{Applied, Options};
+pub use baseline::Baseline;
+pub use guest_copy::{GuestCopy, starting_there};
 
 /// Where the copy is in the guest.
 pub const GUEST_PATH: &str = "/workspace";
+/// Holds the baseline in the folder of a named sandbox.
+pub const BASELINE_FILE: &str = "workspace";
 /// These bound the host's memory.
 const MAX_ENTRIES: usize = 500_000;
 const MAX_PATH: usize = 2048;
@@ -49,31 +50,18 @@ pub struct Changes {
     pub conflicts: Vec<PathBuf>,
 }
 
-/// What became of a workspace's changes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, minicbor::Encode, minicbor::Decode)]
-#[non_exhaustive]
-pub struct Applied {
-    /// How many files were written to the host's folder, or removed from it.
-    #[n(0)]
-    pub added: usize,
-    #[n(1)]
-    pub changed: usize,
-    #[n(2)]
-    pub removed: usize,
-    /// If there is any, nothing was written.
-    #[n(3)]
-    pub conflicts: usize,
-    /// The folder that holds the changes of a run, if they were not all applied.
-    #[n(4)]
-    pub saved: Option<String>,
-}
-
 pub struct Workspace {
     store: Store,
     /// Absolute, and free of symlinks.
     root: PathBuf,
     /// The size of the guest's disk, which the files may not exceed together.
     room: u64,
+}
+
+impl Workspace {
+    pub fn new(store: &Store, root: &Path, room: u64) -> Self {
+        Self { store: store.clone(), root: root.into(), room }
+    }
 }
 
 /// The folder that `options` grant, as a [`Workspace`] needs it.
@@ -95,11 +83,17 @@ fn resolve(store: &Store, path: &Path) -> Result<PathBuf> {
     Err(Error::invalid(format!("the workspace {} {problem}", path.display()), "give --workspace your project's folder"))
 }
 
-/// For fuzzers: a diff and an apply, as if the guest behind `link` had just been sent `root`.
-pub fn rehearse(link: &dyn Link, store: &Store, root: &Path, room: u64, patch: &mut dyn Write) -> Result<Changes> {
-    let workspace = Workspace { store: store.clone(), root: resolve(store, root)?, room };
-    let mut baseline = workspace.write_tree(&mut std::io::sink(), &|symptom| link.explain(&symptom))?;
-    let fetched = workspace.fetch(link, &baseline)?;
+/// For fuzzers: a diff and an apply, as if the guest behind `transport` had just been sent `root`.
+pub fn rehearse(
+    transport: Arc<dyn Transport>,
+    store: &Store,
+    root: &Path,
+    room: u64,
+    patch: &mut dyn Write,
+) -> Result<Changes> {
+    let workspace = Workspace::new(store, &resolve(store, root)?, room);
+    let mut baseline = workspace.write_tree(&mut std::io::sink(), &|symptom| transport.explain(&symptom))?;
+    let fetched = workspace.fetch(transport, &baseline)?;
     workspace.diff(&fetched, &baseline, patch)?;
     workspace.apply(&fetched, &mut baseline, &mut Applied::default())
 }
@@ -134,7 +128,7 @@ impl Allowance {
         if self.bytes <= self.room {
             return Ok(());
         }
-        let room = crate::format_size(self.room);
+        let room = format_size(self.room);
         let message = format!("with {}, the workspace is larger than the sandbox's disk of {room}", show(path));
         Err(Error::new(ErrorKind::Limit, message, "list large files in .cinderboxignore, or give a larger --disk"))
     }
@@ -166,7 +160,7 @@ fn split(path: &[u8]) -> (&[u8], &[u8]) {
 
 /// `path` for a message.
 fn show(path: &[u8]) -> String {
-    crate::printable(cinderbox_protocol::tree::abridge(as_path(path)).as_bytes())
+    printable(cinderbox_protocol::tree::abridge(as_path(path)).as_bytes())
 }
 
 fn failure<E: Into<std::io::Error>>(action: &str, path: &[u8]) -> impl FnOnce(E) -> Error {

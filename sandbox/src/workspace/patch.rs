@@ -14,8 +14,7 @@ use super::fetch::{Blob, Fetched};
 use super::folder::{Folder, Found};
 use super::plan::{Plan, Step, Verdict};
 use super::{Changes, Workspace};
-use crate::error::Context;
-use crate::{Result, printable};
+use crate::base::{Context, Result, printable};
 
 /// A larger file is not compared in memory, and counts as binary.
 const MAX_TEXT: u64 = 8 << 20;
@@ -33,7 +32,7 @@ enum Side<'a> {
 
 impl Workspace {
     /// The `patch` leads from the host's files as they are now to the guest's.
-    pub(super) fn diff(&self, fetched: &Fetched, baseline: &Baseline, patch: &mut dyn Write) -> Result<Changes> {
+    pub fn diff(&self, fetched: &Fetched, baseline: &Baseline, patch: &mut dyn Write) -> Result<Changes> {
         let plan = Plan::new(Folder::open(&self.root)?, baseline, fetched)?;
         plan.write_patch(patch).to("write the patch").map(|()| plan.changes())
     }

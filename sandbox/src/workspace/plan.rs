@@ -8,7 +8,7 @@ use super::baseline::{Baseline, Version};
 use super::fetch::{Blob, Fetched};
 use super::folder::{Folder, Found, Node};
 use super::{Changes, as_path, failure, join};
-use crate::Result;
+use crate::base::Result;
 
 pub struct Plan<'a> {
     pub folder: Folder,

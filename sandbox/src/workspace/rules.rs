@@ -9,8 +9,7 @@ use rustix::io::Errno;
 
 use super::git::{self, Repository};
 use super::{Workspace, as_path, split};
-use crate::error::Context;
-use crate::{Result, text_file};
+use crate::base::{Context, Result, text_file};
 
 /// Follows a walk, with the rules of each folder that it is in.
 pub struct Rules {

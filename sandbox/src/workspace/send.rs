@@ -1,6 +1,7 @@
 //! Copies the host's folder into the guest as one tree, and hashes the very bytes that it sends.
 
 use std::io::{self, BufWriter, Read, Write};
+use std::sync::Arc;
 
 use cinderbox_protocol::tree::{Entry, Item, MAX_CHUNK};
 use cinderbox_protocol::{Request, frame};
@@ -10,21 +11,19 @@ use super::baseline::{Baseline, Hasher, Kind, Version};
 use super::folder::{Folder, Node};
 use super::rules::{Reach, Rules};
 use super::{Allowance, GUEST_PATH, Workspace, failure, git, join};
-use crate::command::bytes;
-use crate::copy::Channel;
-use crate::link::Link;
-use crate::{Error, Result};
+use crate::agent::{Transport, copy};
+use crate::base::{Error, Result, to_bytes};
 
 const GIT: &[u8] = b".git";
 
 impl Workspace {
     /// Replaces the guest's copy, which then belongs to `owner`.
-    pub(super) fn send(&self, link: &dyn Link, owner: Option<&str>) -> Result<Baseline> {
-        let request = Request::CopyOver { destination: bytes(GUEST_PATH), owner: owner.map(String::from) };
-        let mut channel = Channel::open(link, request)?;
-        let sent = self.write_tree(&mut channel, &|symptom| link.explain(&symptom));
-        if sent.is_ok() || channel.is_answered {
-            channel.confirmation().map_err(|error| match error.summary().contains("no space left") {
+    pub(super) fn send(&self, transport: Arc<dyn Transport>, owner: Option<&str>) -> Result<Baseline> {
+        let request = Request::CopyOver { destination: to_bytes(GUEST_PATH), owner: owner.map(String::from) };
+        let mut connection = copy::begin(&transport, request)?;
+        let sent = self.write_tree(&mut connection, &|symptom| transport.explain(&symptom));
+        if sent.is_ok() || connection.has_spoken() {
+            copy::confirm(&mut connection).map_err(|error| match error.summary().contains("no space left") {
                 true => error.with_remedy("list large files in .cinderboxignore, or give a larger --disk"),
                 false => error,
             })?;

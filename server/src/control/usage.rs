@@ -14,12 +14,12 @@ const SCRIPT: &str =
     "head -n 1 /proc/stat; sleep 0.1; head -n 1 /proc/stat; head -n 8 /proc/meminfo; stat -fc 'disk %S %b %f' /";
 
 pub fn samples(slot: &Slot) -> Result<Vec<Value>> {
-    let Some(entry) = slot.entry() else { return Ok(Vec::new()) };
+    let Some(running) = slot.running() else { return Ok(Vec::new()) };
     let mut command = Command::new(["sh", "-c", SCRIPT]);
     command.timeout = Some(Duration::from_secs(20));
     // More than this fails the write, which ends the command.
     let mut output = [0; 4096];
-    entry.sandbox.exec(&command)?.wait(&mut &mut output[..], &mut std::io::sink());
+    running.sandbox.exec(&command)?.wait(&mut &mut output[..], &mut std::io::sink());
     let sample = sample(&String::from_utf8_lossy(&output), slot.record().machine.cpus);
     let message = "metrics are not supported in this image, which needs sh, head, sleep and stat for them";
     sample.map(|sample| vec![sample]).ok_or_else(|| Failure::new(StatusCode::NOT_IMPLEMENTED, message))

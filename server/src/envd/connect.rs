@@ -105,7 +105,7 @@ pub async fn streaming<M: DeserializeOwned, F: Future<Output = Result<Body>>>(
 /// A call is held in memory whole, so those that may be large take turns.
 fn make_room(request: &Request, caller: &Caller) -> impl Future<Output = Result<Option<OwnedSemaphorePermit>>> + use<> {
     let is_small = request.body().size_hint().upper().is_some_and(|len| len <= SMALL_CALL);
-    let entry = Arc::clone(&caller.entry);
+    let entry = Arc::clone(&caller.running);
     async move { Ok(if is_small { None } else { Some(entry.envd.large_calls.enter().await) }) }
 }
 

@@ -71,7 +71,7 @@ pub async fn upload(caller: Caller, request: Request) -> Result<Reply> {
     if outcome.as_ref().is_err_and(|failure| failure.status != StatusCode::REQUEST_TIMEOUT) {
         // The SDKs read no reply until they have sent everything.
         let discard = async { while let Ok(Some(_)) = http::next_chunk(&mut body).await {} };
-        let _ = tokio::time::timeout(http::PATIENCE, discard).await;
+        let _ = tokio::time::timeout(http::BODY_TIMEOUT, discard).await;
     }
     outcome.map(|written| http::json(StatusCode::OK, &written))
 }

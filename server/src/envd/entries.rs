@@ -29,13 +29,13 @@ pub struct Move {
 
 #[derive(Serialize)]
 pub struct Listing {
-    entries: Vec<Entry>,
+    entries: Vec<EntryInfo>,
 }
 
 /// A type of its own, since a long listing would take many times the memory as a `Value`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Entry {
+pub struct EntryInfo {
     name: String,
     r#type: &'static str,
     path: String,
@@ -58,7 +58,7 @@ pub async fn stat(caller: Caller, At { path, .. }: At) -> Result<Value> {
 
 pub async fn list(caller: Caller, At { path, depth }: At) -> Result<Listing> {
     let files = caller.files();
-    let entries = move || Ok(files.list(path, depth)?.into_iter().map(Entry::from).collect());
+    let entries = move || Ok(files.list(path, depth)?.into_iter().map(EntryInfo::from).collect());
     Ok(Listing { entries: caller.state().calls.run(entries).await? })
 }
 
@@ -86,14 +86,14 @@ pub async fn remove(caller: Caller, At { path, .. }: At) -> Result<Value> {
 }
 
 fn one(info: FileInfo) -> Value {
-    json!({ "entry": Entry::from(info) })
+    json!({ "entry": EntryInfo::from(info) })
 }
 
 pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
 }
 
-impl From<FileInfo> for Entry {
+impl From<FileInfo> for EntryInfo {
     fn from(info: FileInfo) -> Self {
         let is_symlink = info.link_target.is_some();
         // The SDKs leave an entry of any other type out of their listings.

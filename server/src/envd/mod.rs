@@ -22,8 +22,8 @@ use hyper::header::AUTHORIZATION;
 use hyper::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::entry::Entry;
 use crate::http::{self, Failure, Reply, Request, Result};
+use crate::running::RunningSandbox;
 use connect::{streaming, unary};
 
 /// The version of E2B's daemon whose features the SDKs may use.
@@ -73,22 +73,22 @@ impl<const N: usize> Lane<N> {
 
 /// Who asks, and of which sandbox.
 struct Caller {
-    entry: Arc<Entry>,
+    running: Arc<RunningSandbox>,
     /// The user that the request names.
     named_user: Option<String>,
 }
 
 impl Caller {
     fn user(&self) -> Option<&str> {
-        self.named_user.as_deref().or(self.entry.user.as_deref())
+        self.named_user.as_deref().or(self.running.user.as_deref())
     }
 
     fn files(&self) -> Files {
-        self.entry.sandbox.files(self.user())
+        self.running.sandbox.files(self.user())
     }
 
     fn state(&self) -> &State {
-        &self.entry.envd
+        &self.running.envd
     }
 }
 
@@ -97,13 +97,13 @@ pub fn owns(path: &str) -> bool {
     ["/process.", "/filesystem.", "/files", "/envs", "/init"].iter().any(|prefix| path.starts_with(prefix))
 }
 
-/// Answers a request that came with the token of `entry`'s sandbox.
-pub async fn handle(request: Request, entry: Arc<Entry>) -> Reply {
+/// Answers a request that came with the token of the sandbox `running`.
+pub async fn handle(request: Request, running: Arc<RunningSandbox>) -> Reply {
     let named_user = match named_user(&request) {
         Ok(user) => user.filter(|user| !user.is_empty()),
         Err(failure) => return failure.connect_reply(),
     };
-    let (caller, uri) = (Caller { entry, named_user }, request.uri().clone());
+    let (caller, uri) = (Caller { running, named_user }, request.uri().clone());
     match (request.method().clone(), uri.path()) {
         (Method::GET, "/files") => contents::download(caller, &uri).await.unwrap_or_else(|failure| failure.reply()),
         (Method::POST, "/files") => contents::upload(caller, request).await.unwrap_or_else(|failure| failure.reply()),

@@ -86,21 +86,21 @@ pub struct SendSignal {
 /// The deadline kills the command, whether or not the client is still there.
 pub async fn start(caller: Caller, start: Start, timing: Timing) -> Result<Body> {
     let Start { process: config, pty, tag, stdin } = start;
-    let (entry, user) = (&caller.entry, caller.user());
+    let (running, user) = (&caller.running, caller.user());
     let mut command = Command::new([&config.cmd].into_iter().chain(&config.args));
     let login = user.into_iter().flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into())));
-    let given = entry.env.iter().chain(&config.envs).map(|(name, value)| (name.into(), value.into()));
+    let given = running.env.iter().chain(&config.envs).map(|(name, value)| (name.into(), value.into()));
     command.env = login.chain(given).collect();
     command.user = user.map(String::from);
     // An empty folder means the user's home.
-    let default_workdir = if user == entry.user.as_deref() { entry.workdir.as_deref() } else { Some("") };
+    let default_workdir = if user == running.user.as_deref() { running.workdir.as_deref() } else { Some("") };
     command.workdir = config.cwd.as_deref().filter(|cwd| !cwd.is_empty()).or(default_workdir).map(Into::into);
     command.terminal = pty.map(Pty::size);
     command.stdin = stdin.unwrap_or(true) || pty.is_some();
     let asked = timing.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    command.timeout = asked.into_iter().chain(entry.command_timeout).min();
+    command.timeout = asked.into_iter().chain(running.command_timeout).min();
 
-    let (has_terminal, sandbox) = (pty.is_some(), entry.sandbox.clone());
+    let (has_terminal, sandbox) = (pty.is_some(), running.sandbox.clone());
     let label = Label { config, tag, has_terminal }.encode();
     // A missing program is a bad argument: to the SDKs, "not found" would speak of a process.
     let follower = caller.state().calls.run(move || sandbox.spawn(&command, &label)).await.map_err(|failure| {
@@ -141,7 +141,7 @@ pub async fn signal(caller: Caller, SendSignal { process, signal }: SendSignal) 
 }
 
 async fn jobs(caller: &Caller) -> Result<Vec<JobInfo>> {
-    let sandbox = caller.entry.sandbox.clone();
+    let sandbox = caller.running.sandbox.clone();
     caller.state().calls.run(move || sandbox.jobs()).await
 }
 
@@ -155,7 +155,7 @@ impl Selector {
                 found.ok_or_else(|| Failure::not_found(format!("no command has the tag {tag:.100}")))?.pid
             }
         };
-        Ok(caller.entry.sandbox.job(pid))
+        Ok(caller.running.sandbox.job(pid))
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::connect::Timing;
-use super::entries::Entry;
+use super::entries::EntryInfo;
 use super::stream::{self, Next, Source};
 use super::{Caller, failure};
 use crate::http::{Body, Failure, Result};
@@ -43,7 +43,7 @@ struct Event {
     name: String,
     r#type: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    entry: Option<Entry>,
+    entry: Option<EntryInfo>,
 }
 
 pub struct Watch {
@@ -101,7 +101,7 @@ impl Watch {
             FileEventKind::Attributes => "EVENT_TYPE_CHMOD",
             _ => "EVENT_TYPE_UNSPECIFIED",
         };
-        let entry = event.info.filter(|_| self.include_entry).map(Entry::from);
+        let entry = event.info.filter(|_| self.include_entry).map(EntryInfo::from);
         Event { name: event.name.to_string_lossy().into(), r#type: kind, entry }
     }
 }

@@ -13,8 +13,8 @@ use super::capacity::Lease;
 use super::records::Record;
 use super::start::{Origin, Source, UNCLAIMED_TTL};
 use super::{Fleet, Network, Size, Slot, USUAL_TIMEOUT, View, conflict, missing, too_many};
-use crate::entry::Entry;
 use crate::http::{Failure, Result};
+use crate::running::RunningSandbox;
 use crate::{lock, log};
 
 /// A supervisor leaves a deadline to the server for this long.
@@ -30,12 +30,12 @@ impl Fleet {
     /// Waits for other changes to `slot`, and catches up with what has happened to its guest meanwhile.
     pub(super) fn turn<'a>(&self, slot: &'a Slot) -> Result<Turn<'a>> {
         let (mut turn, record) = (lock(&slot.turn), slot.record());
-        if let Some(entry) = slot.entry().filter(|entry| !entry.sandbox.is_running()) {
+        if let Some(running) = slot.running().filter(|running| !running.sandbox.is_running()) {
             if self.has_snapshot(&record.pause_snapshot) {
-                entry.sandbox.remove()?;
+                running.sandbox.remove()?;
                 self.mark_paused(slot, &mut turn, Record::clone(&record), self.saved.occupy(0));
             } else {
-                self.remove(slot, &mut turn, &entry.sandbox.info().reason.unwrap_or_default())?;
+                self.remove(slot, &mut turn, &running.sandbox.info().reason.unwrap_or_default())?;
             }
         }
         if turn.is_some() { Ok(turn) } else { Err(missing(&slot.id)) }
@@ -51,15 +51,15 @@ impl Fleet {
 
     pub fn pause(&self, slot: &Slot) -> Result<()> {
         let mut turn = self.turn(slot)?;
-        let entry = slot.entry().ok_or_else(|| conflict("the sandbox is paused already"))?;
-        self.save_and_remove(slot, &mut turn, entry, self.room_to_save()?)
+        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused already"))?;
+        self.save_and_remove(slot, &mut turn, running, self.room_to_save()?)
     }
 
     /// Resumes it or extends its life, and says whether it was paused.
     pub fn connect(&self, slot: &Slot, size: Size, timeout: u32) -> Result<(View, bool)> {
         let (mut turn, record) = (self.turn(slot)?, slot.record());
         size.check_is(record.machine)?;
-        let was_paused = slot.entry().is_none();
+        let was_paused = slot.running().is_none();
         if was_paused {
             self.resume(slot, &mut turn, timeout)?;
         } else {
@@ -68,20 +68,20 @@ impl Fleet {
         Ok((slot.view(), was_paused))
     }
 
-    /// The entry of a sandbox that runs, or that a request to it may resume.
-    pub fn resume_for_traffic(&self, slot: &Slot) -> Result<Option<Arc<Entry>>> {
+    /// The sandbox, if it runs or a request to it may resume it.
+    pub fn resume_for_traffic(&self, slot: &Slot) -> Result<Option<Arc<RunningSandbox>>> {
         let _working = self.work()?;
         let Ok(mut turn) = self.turn(slot) else { return Ok(None) };
-        if slot.entry().is_none() && slot.record().auto_resume {
+        if slot.running().is_none() && slot.record().auto_resume {
             self.resume(slot, &mut turn, USUAL_TIMEOUT)?;
         }
-        Ok(slot.entry())
+        Ok(slot.running())
     }
 
     /// With `may_shorten` unset, a later deadline stays.
     pub fn set_timeout(&self, slot: &Slot, timeout: u32, may_shorten: bool) -> Result<()> {
         let (_turn, record) = (self.turn(slot)?, slot.record());
-        slot.entry().ok_or_else(|| Failure::not_found("the sandbox is paused; connect to it first"))?;
+        slot.running().ok_or_else(|| Failure::not_found("the sandbox is paused; connect to it first"))?;
         let end_at = if may_shorten { from_now(timeout) } else { record.end_at.max(from_now(timeout)) };
         self.update(slot, Record { end_at, ..Record::clone(&record) })
     }
@@ -93,23 +93,23 @@ impl Fleet {
 
     pub fn set_network(&self, slot: &Slot, network: Network) -> Result<()> {
         let (grants, _turn, earlier) = (self.ceiling.grants(&network)?, self.turn(slot)?, slot.record());
-        let entry = slot.entry().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
-        if !holds_only_secrets_of(&entry.sandbox, &grants) {
+        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
+        if !holds_only_secrets_of(&running.sandbox, &grants) {
             return Err(Failure::unsupported("closing the host of one of the operator's secrets in a running sandbox"));
         }
         // The record comes first, because the next server applies it.
         self.update(slot, Record { network, ..Record::clone(&earlier) })?;
-        let applied = entry.sandbox.set_allowed(&grants.allow);
+        let applied = running.sandbox.set_allowed(&grants.allow);
         Ok(applied.inspect_err(|_| drop(self.update(slot, Record::clone(&earlier))))?)
     }
 
     pub(super) fn update(&self, slot: &Slot, record: Record) -> Result<()> {
-        let entry = slot.entry();
-        match &entry {
-            Some(entry) => self.commit(&entry.sandbox, &record)?,
+        let running = slot.running();
+        match &running {
+            Some(running) => self.commit(&running.sandbox, &record)?,
             None => self.records.sandboxes.put(&slot.id, &record, true)?,
         }
-        slot.set(record, entry);
+        slot.set(record, running);
         Ok(())
     }
 
@@ -130,10 +130,10 @@ impl Fleet {
         &self,
         slot: &Slot,
         turn: &mut Turn<'_>,
-        entry: Arc<Entry>,
+        running: Arc<RunningSandbox>,
         room: Lease,
     ) -> Result<()> {
-        let (record, sandbox) = (slot.record(), &entry.sandbox);
+        let (record, sandbox) = (slot.record(), &running.sandbox);
         // Work that was accepted after the save would be lost.
         slot.set(Arc::clone(&record), None);
         let saved = sandbox
@@ -144,7 +144,7 @@ impl Fleet {
             .and_then(|()| sandbox.remove());
         if let Err(error) = saved {
             let _ = self.commit(sandbox, &record);
-            slot.set(record, Some(entry));
+            slot.set(record, Some(running));
             return Err(error.into());
         }
         self.mark_paused(slot, turn, Record::clone(&record), room);
@@ -169,8 +169,8 @@ impl Fleet {
         (record.started_at, record.end_at) = (log::now(), from_now(timeout));
         let committed = self.commit(&sandbox, &record).and_then(|()| Ok(self.remove_snapshot(&record.pause_snapshot)?));
         committed.inspect_err(|_| drop(sandbox.remove()))?;
-        let entry = self.entry(sandbox, &record);
-        slot.set(record, Some(entry));
+        let running = self.running(sandbox, &record);
+        slot.set(record, Some(running));
         **turn = Some(lease);
         log::info("resumed", json!({ "sandbox": slot.id }));
         Ok(())
@@ -178,7 +178,7 @@ impl Fleet {
 
     pub(super) fn remove(&self, slot: &Slot, turn: &mut Turn<'_>, reason: &str) -> Result<()> {
         let record = slot.record();
-        slot.entry().map_or(Ok(()), |entry| entry.sandbox.remove())?;
+        slot.running().map_or(Ok(()), |running| running.sandbox.remove())?;
         self.remove_snapshot(&record.pause_snapshot)?;
         self.records.sandboxes.remove(&slot.id);
         lock(&self.slots).remove(&slot.id);

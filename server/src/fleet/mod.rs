@@ -124,7 +124,7 @@ impl Fleet {
 
     pub fn census(&self) -> Census {
         let slots = self.slots();
-        let running = slots.iter().filter(|slot| slot.entry().is_some()).count();
+        let running = slots.iter().filter(|slot| slot.running().is_some()).count();
         let (ready, claims, misses) = self.pools.census();
         let (used, caps, snapshots) = (self.capacity.used(), self.capacity.caps, lock(&self.snapshots).len());
         Census { running, paused: slots.len() - running, snapshots, ready, claims, misses, used, caps }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::capacity::Lease;
 use super::records::Record;
-use crate::entry::Entry;
 use crate::lock;
+use crate::running::RunningSandbox;
 
 pub struct Slot {
     pub id: String,
@@ -14,7 +14,7 @@ pub struct Slot {
     /// Changes take turns on this lock. It has the sandbox's room, among the running or the saved, until it is removed.
     pub(super) turn: Mutex<Option<Lease>>,
     /// Locked only for a moment, so that the thread that serves connections can read it.
-    state: Mutex<(Arc<Record>, Option<Arc<Entry>>)>,
+    state: Mutex<(Arc<Record>, Option<Arc<RunningSandbox>>)>,
     /// Whether a thread is seeing to its deadline.
     pub(super) is_tended: AtomicBool,
 }
@@ -27,13 +27,19 @@ pub struct View {
 }
 
 impl Slot {
-    pub(super) fn new(id: String, record: Record, entry: Option<Arc<Entry>>, lease: Lease) -> Arc<Self> {
+    pub(super) fn new(id: String, record: Record, running: Option<Arc<RunningSandbox>>, lease: Lease) -> Arc<Self> {
         let (token, turn) = (record.token.clone(), Mutex::new(Some(lease)));
-        Arc::new(Self { id, token, turn, state: Mutex::new((record.into(), entry)), is_tended: AtomicBool::new(false) })
+        Arc::new(Self {
+            id,
+            token,
+            turn,
+            state: Mutex::new((record.into(), running)),
+            is_tended: AtomicBool::new(false),
+        })
     }
 
     /// Present while it runs.
-    pub fn entry(&self) -> Option<Arc<Entry>> {
+    pub fn running(&self) -> Option<Arc<RunningSandbox>> {
         lock(&self.state).1.clone()
     }
 
@@ -42,12 +48,12 @@ impl Slot {
     }
 
     pub fn view(&self) -> View {
-        let (record, entry) = &*lock(&self.state);
-        View { id: self.id.clone(), record: Arc::clone(record), is_running: entry.is_some() }
+        let (record, running) = &*lock(&self.state);
+        View { id: self.id.clone(), record: Arc::clone(record), is_running: running.is_some() }
     }
 
-    pub(super) fn set(&self, record: impl Into<Arc<Record>>, entry: Option<Arc<Entry>>) {
-        let _earlier = std::mem::replace(&mut *lock(&self.state), (record.into(), entry));
+    pub(super) fn set(&self, record: impl Into<Arc<Record>>, running: Option<Arc<RunningSandbox>>) {
+        let _earlier = std::mem::replace(&mut *lock(&self.state), (record.into(), running));
     }
 }
 

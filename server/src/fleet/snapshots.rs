@@ -17,12 +17,12 @@ impl Fleet {
     pub fn save(&self, slot: &Slot, name: Option<String>) -> Result<(String, SnapshotRecord)> {
         name.as_deref().map(|name| self.check_vacant(name)).transpose()?;
         let _turn = self.turn(slot)?;
-        let entry = slot.entry().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
+        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
         let (room, stored) = (self.room_to_save()?, format!("api-{}", credentials::random::<10>()));
         let defaults = slot.record().defaults.clone();
         let record = SnapshotRecord { name, sandbox: slot.id.clone(), created_at: log::now(), defaults };
         self.records.snapshots.put(&stored, &record, true)?;
-        entry.sandbox.save(&stored).inspect_err(|_| self.records.snapshots.remove(&stored))?;
+        running.sandbox.save(&stored).inspect_err(|_| self.records.snapshots.remove(&stored))?;
         self.shelve(stored.clone(), record.clone(), room)?;
         Ok((stored, record))
     }

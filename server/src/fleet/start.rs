@@ -10,8 +10,8 @@ use super::capacity::Lease;
 use super::lifecycle::from_now;
 use super::records::{Defaults, Machine, Record};
 use super::{Fleet, Size, Slot, View, conflict, too_many};
-use crate::entry::Entry;
 use crate::http::{Failure, Result};
+use crate::running::RunningSandbox;
 use crate::{credentials, lock, log};
 
 /// The SDKs' default template.
@@ -70,12 +70,13 @@ impl Fleet {
     /// All `count` start, or none.
     pub fn fork(&self, slot: &Slot, count: usize, timeout: u32) -> Result<Vec<Result<View>>> {
         let _turn = self.turn(slot)?;
-        let (parent, entry) = (slot.record(), slot.entry().ok_or_else(|| conflict("a paused sandbox cannot fork"))?);
+        let (parent, running) =
+            (slot.record(), slot.running().ok_or_else(|| conflict("a paused sandbox cannot fork"))?);
         self.ceiling.check(parent.machine)?;
         parent.auto_pause.then(|| self.room_to_save()).transpose()?;
         let leases = self.admit(count, parent.machine.memory)?;
         let record = Record { idempotency: None, ..Record::clone(&parent) };
-        let forks = entry.sandbox.fork(count)?.into_iter().zip(leases);
+        let forks = running.sandbox.fork(count)?.into_iter().zip(leases);
         Ok(forks.map(|(sandbox, lease)| self.hand_over(sandbox, lease, record.clone(), timeout)).collect())
     }
 
@@ -165,14 +166,14 @@ impl Fleet {
         let id = sandbox.name().to_owned();
         self.commit(&sandbox, &record).inspect_err(|_| self.discard(&sandbox))?;
         log::info("created", json!({ "sandbox": id, "template": record.template }));
-        let entry = self.entry(sandbox, &record);
-        let slot = Slot::new(id.clone(), record, Some(entry), lease);
+        let running = self.running(sandbox, &record);
+        let slot = Slot::new(id.clone(), record, Some(running), lease);
         lock(&self.slots).insert(id, Arc::clone(&slot));
         Ok(slot.view())
     }
 
-    pub(super) fn entry(&self, sandbox: Sandbox, record: &Record) -> Arc<Entry> {
+    pub(super) fn running(&self, sandbox: Sandbox, record: &Record) -> Arc<RunningSandbox> {
         let (Defaults { env, user, workdir }, command_timeout) = (record.defaults.clone(), self.ceiling.0.timeout);
-        Arc::new(Entry { sandbox, env, user, workdir, command_timeout, envd: Default::default() })
+        Arc::new(RunningSandbox { sandbox, env, user, workdir, command_timeout, envd: Default::default() })
     }
 }

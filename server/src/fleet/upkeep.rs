@@ -17,7 +17,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// In every so many ticks, the guests that have died are found.
 const TICKS_PER_ROLL_CALL: u64 = 8;
 /// How many seconds more a sandbox gets that could not be paused or removed.
-const REPRIEVE: u32 = 60;
+const RETRY_AFTER: u32 = 60;
 
 impl Fleet {
     pub(super) fn recover(&self) -> cinderbox_sandbox::Result<()> {
@@ -35,8 +35,9 @@ impl Fleet {
             }
             let slot = match (record, sandbox) {
                 (Some(record), Some(sandbox)) => {
-                    let (entry, lease) = (self.entry(sandbox, &record), self.capacity.occupy(record.machine.memory));
-                    Slot::new(id.clone(), record, Some(entry), lease)
+                    let (running, lease) =
+                        (self.running(sandbox, &record), self.capacity.occupy(record.machine.memory));
+                    Slot::new(id.clone(), record, Some(running), lease)
                 }
                 (Some(record), None) if self.has_snapshot(&record.pause_snapshot) => {
                     Slot::new(id.clone(), record, None, self.saved.occupy(0))
@@ -47,7 +48,7 @@ impl Fleet {
                 }
             };
             lock(&self.slots).insert(id, Arc::clone(&slot));
-            log::info("recovered", json!({ "sandbox": slot.id, "paused": slot.entry().is_none() }));
+            log::info("recovered", json!({ "sandbox": slot.id, "paused": slot.running().is_none() }));
             if let Err(failure) = self.bring_under_ceiling(&slot) {
                 log::warning("recovery_failed", json!({ "sandbox": slot.id, "message": failure.message }));
             }
@@ -58,21 +59,21 @@ impl Fleet {
     /// The policy may have changed. A sandbox that cannot be given its new grants is paused, and resumes with them.
     fn bring_under_ceiling(&self, slot: &Slot) -> Result<()> {
         let (mut turn, record) = (self.turn(slot)?, slot.record());
-        let Some(entry) = slot.entry() else { return Ok(()) };
-        let (sandbox, grants) = (&entry.sandbox, self.ceiling.grants(&record.network)?);
+        let Some(running) = slot.running() else { return Ok(()) };
+        let (sandbox, grants) = (&running.sandbox, self.ceiling.grants(&record.network)?);
         if sandbox.set_allowed(&grants.allow).is_ok() && holds_only_secrets_of(sandbox, &grants) {
             self.commit(sandbox, &record)?;
             // The supervisor took the deadline, so it is not saving. A pause or a resume was cut short.
             return Ok(self.remove_snapshot(&record.pause_snapshot)?);
         }
-        self.save_and_remove(slot, &mut turn, entry, self.saved.occupy(0))
+        self.save_and_remove(slot, &mut turn, running, self.saved.occupy(0))
     }
 
     pub(super) fn keep_deadlines(self: &Arc<Self>) {
         for tick in (0..TICKS_PER_ROLL_CALL).cycle() {
             std::thread::sleep(TICK);
             for slot in self.slots() {
-                let has_died = || tick == 0 && slot.entry().is_some_and(|entry| !entry.sandbox.is_running());
+                let has_died = || tick == 0 && slot.running().is_some_and(|running| !running.sandbox.is_running());
                 // Each gets a thread, because a pause may take seconds.
                 if (is_due(&slot) || has_died()) && !slot.is_tended.swap(true, Ordering::SeqCst) {
                     let tended = Arc::clone(&slot);
@@ -88,16 +89,16 @@ impl Fleet {
         let Ok(_working) = self.work() else { return };
         if let Some(mut turn) = self.turn(slot).ok().filter(|_| is_due(slot)) {
             let record = slot.record();
-            let ended = match slot.entry().filter(|_| record.auto_pause) {
+            let ended = match slot.running().filter(|_| record.auto_pause) {
                 // The cap holds back new sandboxes that would pause, and not the work of those that exist.
-                Some(entry) => self.save_and_remove(slot, &mut turn, entry, self.saved.occupy(0)),
+                Some(running) => self.save_and_remove(slot, &mut turn, running, self.saved.occupy(0)),
                 None => self.remove(slot, &mut turn, "timed out"),
             };
             if let Err(failure) = ended {
                 log::warning("timeout_failed", json!({ "sandbox": slot.id, "message": failure.message }));
-                let record = Record { end_at: from_now(REPRIEVE), ..Record::clone(&record) };
-                slot.entry().inspect(|entry| drop(self.commit(&entry.sandbox, &record)));
-                slot.set(record, slot.entry());
+                let record = Record { end_at: from_now(RETRY_AFTER), ..Record::clone(&record) };
+                slot.running().inspect(|running| drop(self.commit(&running.sandbox, &record)));
+                slot.set(record, slot.running());
             }
         }
         slot.is_tended.store(false, Ordering::SeqCst);

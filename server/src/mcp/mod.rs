@@ -19,7 +19,7 @@ use self::tools::Tools;
 use crate::http::blocking;
 
 /// How long the end waits for a start or a save. The sandbox's supervisor cleans up after that.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Serves until the input ends or a signal asks for that, and then removes the sandbox and its checkpoints.
 /// No command runs for longer than `timeout`.
@@ -37,7 +37,7 @@ pub fn serve_mcp(store: Store, options: Options, settings: Settings, timeout: Op
             _ = interrupt.recv() => Ok(()),
             _ = hang_up.recv() => Ok(()),
         };
-        served.and(tokio::time::timeout(PATIENCE, blocking(move || state.close())).await.unwrap_or(Ok(())))
+        served.and(tokio::time::timeout(CLOSE_TIMEOUT, blocking(move || state.close())).await.unwrap_or(Ok(())))
     });
     // A read of standard input cannot be interrupted.
     runtime.shutdown_background();

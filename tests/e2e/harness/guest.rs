@@ -1,4 +1,4 @@
-//! Lasting sandboxes.
+//! Named sandboxes.
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;

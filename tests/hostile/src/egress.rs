@@ -1,6 +1,6 @@
-//! What the host reads of a guest's connections: names, openings, and replies that repeat a secret.
+//! What the host reads of a guest's connections: names, SNI and Host, and replies that repeat a secret.
 
-use cinderbox_sandbox::stand_in::egress::{hosts_asked_for, mask, parse_target};
+use cinderbox_sandbox::testing::mock::egress::{hosts_asked_for, mask, parse_target};
 
 use crate::input::Input;
 
@@ -27,16 +27,16 @@ pub fn names(bytes: &[u8]) {
     }
 }
 
-/// A whole opening yields its host, and no verdict changes when more bytes come.
-pub fn opening(bytes: &[u8]) {
+/// A whole ClientHello or request yields its host, and no verdict changes when more bytes come.
+pub fn first_bytes(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let mut opening = if input.one_in(2) { client_hello(&mut input) } else { request(&mut input) };
-    let damaged = input.damage(&mut opening);
-    let verdict = hosts_asked_for(&opening);
-    assert!(damaged || verdict == Some(Ok(vec![HOST.into()])), "{verdict:?} for {}", opening.escape_ascii());
+    let mut sent = if input.one_in(2) { client_hello(&mut input) } else { request(&mut input) };
+    let damaged = input.damage(&mut sent);
+    let verdict = hosts_asked_for(&sent);
+    assert!(damaged || verdict == Some(Ok(vec![HOST.into()])), "{verdict:?} for {}", sent.escape_ascii());
     for _ in 0..8 {
-        let early = hosts_asked_for(&opening[..input.below(opening.len() + 1)]);
-        assert!(early.is_none() || early == verdict, "{early:?}, then {verdict:?} for {}", opening.escape_ascii());
+        let early = hosts_asked_for(&sent[..input.below(sent.len() + 1)]);
+        assert!(early.is_none() || early == verdict, "{early:?}, then {verdict:?} for {}", sent.escape_ascii());
     }
     hosts_asked_for(bytes);
 }

@@ -23,7 +23,7 @@ mod vsock;
 
 pub use agent::{agent, questions};
 pub use block::block;
-pub use egress::{masker, names, opening};
+pub use egress::{first_bytes, masker, names};
 pub use layers::layers;
 pub use snapshot::snapshot;
 pub use transport::transport;

@@ -38,8 +38,8 @@ fn any_name_is_refused_or_plain_text() {
 }
 
 #[test]
-fn any_opening_gets_one_verdict_however_it_is_cut() {
-    holds(cinderbox_hostile::opening, 5000);
+fn any_first_bytes_get_one_verdict_however_they_are_cut() {
+    holds(cinderbox_hostile::first_bytes, 5000);
 }
 
 #[test]

@@ -35,13 +35,13 @@ pub enum Login {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ConfigFile {
-    auths: Option<BTreeMap<String, Entry>>,
+    auths: Option<BTreeMap<String, StoredLogin>>,
     creds_store: Option<String>,
     cred_helpers: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct StoredLogin {
     auth: Option<String>,
     username: Option<String>,
     password: Option<String>,
@@ -87,7 +87,7 @@ impl Login {
         }
     }
 
-    fn from_entry(entry: &Entry) -> Result<Self, String> {
+    fn from_entry(entry: &StoredLogin) -> Result<Self, String> {
         let tokens = given(&entry.registrytoken).map(Self::AccessToken);
         if let Some(token) = tokens.or(given(&entry.identitytoken).map(Self::IdentityToken)) {
             return Ok(token);

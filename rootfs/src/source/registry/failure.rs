@@ -49,18 +49,18 @@ impl Registry {
     /// Explains a request that got no whole answer.
     pub fn broken(&self, error: &reqwest::Error) -> Failure {
         let (host, cause) = (host_of(error.url().unwrap_or(&self.base)), root_cause(error));
-        let lasting = |message: String, remedy: &str| Error::new(ErrorKind::Network, message, remedy).into();
+        let permanent = |message: String, remedy: &str| Error::new(ErrorKind::Network, message, remedy).into();
         if error.is_timeout() {
-            let message = format!("the connection to {host} stalled for {:?}", self.settings.patience);
+            let message = format!("the connection to {host} stalled for {:?}", self.settings.timeout);
             Failure::passing(message, "check the network and HTTPS_PROXY, and try again")
         } else if is_about_certificate(error) {
             let remedy = "install the host's CA certificates, or set SSL_CERT_FILE to the registry's authority";
-            lasting(format!("cannot trust {host}: {cause}"), remedy)
+            permanent(format!("cannot trust {host}: {cause}"), remedy)
         } else if error.is_builder() {
-            lasting(format!("cannot follow {host}: {cause}"), "check the registry's set-up")
+            permanent(format!("cannot follow {host}: {cause}"), "check the registry's set-up")
         } else if cause.contains("corrupt message") {
             let remedy = "if you trust the network, give --plain-http to `cinderbox image pull`, or to `snapshot push` or `pull`";
-            lasting(format!("{host} does not speak TLS"), remedy)
+            permanent(format!("{host} does not speak TLS"), remedy)
         } else if error.is_connect() {
             let remedy = "check the image's name, the network and HTTPS_PROXY";
             Failure::passing(format!("cannot connect to {host}: {cause}"), remedy)

@@ -107,7 +107,7 @@ impl Registry {
             }
             Ok(bytes)
         };
-        let whole = tokio::time::timeout(4 * self.settings.patience, read).await;
+        let whole = tokio::time::timeout(4 * self.settings.timeout, read).await;
         whole.unwrap_or_else(|_| Err(self.cut(&format!("{what} came too slowly"))))
     }
 }

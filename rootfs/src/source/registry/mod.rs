@@ -34,18 +34,18 @@ pub struct Settings {
     /// Ask for the right to push as well.
     pub push: bool,
     /// How long a connection may stay silent.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { plain_http: false, push: false, patience: Duration::from_secs(30) }
+        Self { plain_http: false, push: false, timeout: Duration::from_secs(30) }
     }
 }
 
 pub struct Registry {
     client: Client,
-    /// For a push's streams. The other client's patience would run out however well a long upload went.
+    /// For a push's streams. The other client's timeout would run out however well a long upload went.
     uploader: Option<Client>,
     /// Ends in `/v2/`.
     base: Url,
@@ -71,8 +71,8 @@ impl Registry {
         };
         let mut base = url(if settings.plain_http { "http" } else { "https" })?;
         let rule = Rule::new(&base, settings.plain_http);
-        let client = transport::client(rule, settings.patience, Some(settings.patience))?;
-        let uploader = settings.push.then(|| transport::client(rule, settings.patience, None)).transpose()?;
+        let client = transport::client(rule, settings.timeout, Some(settings.timeout))?;
+        let uploader = settings.push.then(|| transport::client(rule, settings.timeout, None)).transpose()?;
         // A registry on loopback may speak either. One with a bad certificate does speak TLS.
         if rule == Rule::Loopback
             && client.get(base.clone()).send().await.is_err_and(|error| !failure::is_about_certificate(&error))
@@ -175,7 +175,7 @@ mod tests {
     fn a_server_that_never_answers_is_given_up() {
         let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let reference = Reference::parse(&format!("{}/app", silent.local_addr().unwrap())).unwrap();
-        let settings = Settings { patience: Duration::from_millis(50), ..Settings::default() };
+        let settings = Settings { timeout: Duration::from_millis(50), ..Settings::default() };
         let message = Remote::resolve(&reference, settings).err().unwrap().message;
         assert!(message.contains("stalled for 50ms"), "{message}");
     }

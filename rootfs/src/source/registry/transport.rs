@@ -54,13 +54,13 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 /// It follows no redirect. `silence` bounds the wait for an answer, and for each part of it.
-pub fn client(rule: Rule, patience: Duration, silence: Option<Duration>) -> Result<Client> {
+pub fn client(rule: Rule, timeout: Duration, silence: Option<Duration>) -> Result<Client> {
     use_built_in_resolver();
     let localhost = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| SocketAddr::new(ip, 0));
     let mut builder = Client::builder()
         .tls_backend_preconfigured(tls()?)
         .user_agent(concat!("cinderbox/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(patience)
+        .connect_timeout(timeout)
         .redirect(Policy::none())
         .resolve_to_addrs("localhost", &localhost)
         .no_proxy();

@@ -18,8 +18,8 @@ use crate::source::stream::{CHUNK, Section};
 use crate::{ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(100);
-/// A registry may copy a whole blob before it answers, which takes this many times the usual patience.
-const PATIENCE_AT_THE_END: u32 = 10;
+/// A registry may copy a whole blob before it answers, which takes this many times the usual timeout.
+const TIMEOUTS_AT_THE_END: u32 = 10;
 
 impl Registry {
     pub(crate) async fn has(&self, blob: &Blob) -> Result<bool> {
@@ -62,9 +62,9 @@ impl Registry {
                 (last, since) = (now, Instant::now());
                 report(now);
             }
-            let patience = self.settings.patience * if now == size { PATIENCE_AT_THE_END } else { 1 };
-            if since.elapsed() > patience {
-                return self.cut(&format!("an upload stalled for {patience:?}"));
+            let timeout = self.settings.timeout * if now == size { TIMEOUTS_AT_THE_END } else { 1 };
+            if since.elapsed() > timeout {
+                return self.cut(&format!("an upload stalled for {timeout:?}"));
             }
         }
     }

@@ -24,7 +24,7 @@ fn git_apply_and_apply_both_give_the_guests_tree() {
         let (patch, changes) = bench.diff();
         assert_eq!(bench.survey("host"), before);
         let shown = patch.replace("\r\n", "\n");
-        assert!(crate::printable(shown.as_bytes()) == shown && shown.contains("\n# +shown\\u{1b}[2J"));
+        assert!(printable(shown.as_bytes()) == shown && shown.contains("\n# +shown\\u{1b}[2J"));
         assert!(patch.contains("@@ -17,7 +16,7 @@\n 17\n 18\n 19\n-20\n+20x\n") && patch.contains(" a\r\n+b\r\n"));
         std::fs::write(bench.path("patch"), patch).unwrap();
         bench.sh(".", "cp -a host patched; cd patched; git apply ../patch");

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::Time;
 use cinderbox_protocol::{FileEventKind, FileFacts, Reply};
-use cinderbox_sandbox::stand_in::StandIn;
+use cinderbox_sandbox::testing::mock::MockAgent;
 use cinderbox_sandbox::{Error, JobEvent, Result};
 
 use super::{add_mostly, add_raw, check_message, converse, exit, frames, text};
@@ -62,7 +62,7 @@ fn add_mostly_items(call: usize, input: &mut Input<'_>, stream: &mut Vec<u8>) {
     }
 }
 
-fn follow(agent: StandIn, output: &mut Vec<u8>) -> Result<()> {
+fn follow(agent: MockAgent, output: &mut Vec<u8>) -> Result<()> {
     let mut follower = agent.job().follow()?;
     while let JobEvent::Stdout(bytes) | JobEvent::Stderr(bytes) = follower.wait()? {
         output.extend(bytes);

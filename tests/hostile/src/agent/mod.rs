@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::{Exit, Failure, Limit, Observation, Reply, Request, Spawned, Status};
-use cinderbox_sandbox::stand_in::StandIn;
+use cinderbox_sandbox::testing::mock::MockAgent;
 use cinderbox_sandbox::{Ending, Report};
 
 use crate::heap;
@@ -88,15 +88,15 @@ fn audit(input: &mut Input<'_>) {
 }
 
 /// Runs `host` against an agent that has sent `stream` and then closed its side.
-fn converse<T>(stream: &[u8], host: impl FnOnce(StandIn) -> T) -> T {
+fn converse<T>(stream: &[u8], host: impl FnOnce(MockAgent) -> T) -> T {
     converse_within(MAX_HEAP, stream, host)
 }
 
-fn converse_within<T>(max_heap: usize, stream: &[u8], host: impl FnOnce(StandIn) -> T) -> T {
+fn converse_within<T>(max_heap: usize, stream: &[u8], host: impl FnOnce(MockAgent) -> T) -> T {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(&stream[..stream.len().min(MAX_STREAM)]).unwrap();
     theirs.shutdown(Shutdown::Write).unwrap();
-    heap::within(max_heap, || host(StandIn(ours)))
+    heap::within(max_heap, || host(MockAgent(ours)))
 }
 
 /// The kind and payload of each frame, read without the code under test. The last may be cut short.

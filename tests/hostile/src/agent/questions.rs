@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use cinderbox_protocol::{Question, Reply, Request, frame};
 use cinderbox_sandbox::Store;
-use cinderbox_sandbox::stand_in::StandIn;
+use cinderbox_sandbox::testing::mock::MockAgent;
 
 use super::{MAX_STREAM, add_mostly, frames, steers_a_terminal, text};
 use crate::input::Input;
@@ -28,7 +28,7 @@ pub fn questions(bytes: &[u8]) {
     agent.write_all(&stream[..stream.len().min(MAX_STREAM)]).unwrap();
     agent.shutdown(Shutdown::Write).unwrap();
     let log = folder.path().join("log");
-    let notices = StandIn(ours).ask(&Store::at(folder.path().join("store")).unwrap(), &log).unwrap();
+    let notices = MockAgent(ours).ask(&Store::at(folder.path().join("store")).unwrap(), &log).unwrap();
     assert!(notices.len() < 16 << 10 && !notices.contains(steers_a_terminal), "{notices:?}");
 
     let mut verdicts = Vec::new();

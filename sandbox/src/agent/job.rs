@@ -1,0 +1,151 @@
+//! Jobs: commands that the guest keeps track of, so that they need no handle on the host.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use cinderbox_protocol::{JobAction, Reply, Request};
+
+use super::execution::{Event, Execution};
+use super::{Connection, ExitCallback, Frame, Transport};
+use crate::base::{Error, ErrorKind, Result};
+use crate::types::{Report, TerminalSize};
+
+const INPUT_CHUNK: usize = 64 << 10;
+
+/// A job of a sandbox, from [`Sandbox::job`](crate::Sandbox::job). If no job has its pid, each call fails with the
+/// kind `NotFound`.
+#[derive(Clone)]
+pub struct Job {
+    pub(crate) transport: Arc<dyn Transport>,
+    pub(crate) pid: u32,
+}
+
+/// A running job, in the guest's words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JobInfo {
+    pub pid: u32,
+    pub label: String,
+}
+
+/// Receives a job's output and ending. The job stalls while a follower does not read, and goes on if it is dropped.
+/// An event loop can wait for its descriptor to become readable.
+pub struct Follower {
+    execution: Execution,
+    pid: u32,
+    label: String,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum JobEvent {
+    /// Also all that a job writes to its terminal.
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// The last event.
+    Ended(Box<Report>),
+}
+
+impl Job {
+    /// Those that run, oldest first.
+    pub(crate) fn list(transport: &Arc<dyn Transport>) -> Result<Vec<JobInfo>> {
+        let mut jobs = Connection::request(transport, Request::Jobs)?.list(|reply| match reply {
+            Reply::Job { pid, label } => Some(JobInfo { pid, label }),
+            _ => None,
+        })?;
+        jobs.reverse();
+        Ok(jobs)
+    }
+
+    /// Follows it from now on, after the last 256 KiB of what it wrote while nobody did. A job that ended in that
+    /// time can still be followed once.
+    pub fn follow(&self) -> Result<Follower> {
+        Follower::open(Arc::clone(&self.transport), Request::Job { pid: self.pid, action: JobAction::Follow })
+    }
+
+    /// Writes to its standard input or terminal. If it stops reading, this fails in time with the kind `Limit`.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        bytes.chunks(INPUT_CHUNK).try_for_each(|chunk| self.feed(JobAction::Write(chunk.to_vec().into())))
+    }
+
+    /// Ends its standard input. On a terminal, this types the end-of-file character.
+    pub fn close_input(&self) -> Result<()> {
+        self.feed(JobAction::CloseInput)
+    }
+
+    /// Sends `signal`, by its Linux number, to its process group.
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        self.ask(JobAction::Signal(signal))?.expect_done()
+    }
+
+    pub fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.ask(JobAction::Resize(size.into()))?.expect_done()
+    }
+
+    fn feed(&self, action: JobAction) -> Result<()> {
+        let mut connection = self.ask(action)?;
+        match connection.frame_in_time()? {
+            Some(Frame::Reply(Reply::Done)) => Ok(()),
+            Some(other) => Err(connection.error_for(other)),
+            None => Err(Error::new(ErrorKind::Limit, "the command does not read its input", "")),
+        }
+    }
+
+    fn ask(&self, action: JobAction) -> Result<Connection> {
+        Connection::request(&self.transport, Request::Job { pid: self.pid, action })
+    }
+}
+
+impl Follower {
+    /// `request` starts a job or follows one.
+    pub(crate) fn open(transport: Arc<dyn Transport>, request: Request) -> Result<Self> {
+        let mut connection = Connection::request(&transport, request)?;
+        match connection.frame()? {
+            Frame::Reply(Reply::Job { pid, label }) => {
+                Ok(Self { execution: Execution::new(transport, connection), pid, label })
+            }
+            other => Err(connection.error_for(other)),
+        }
+    }
+
+    pub(crate) fn on_exit(&mut self, callback: Arc<dyn ExitCallback>) {
+        self.execution.exit_callback = Some(callback);
+    }
+
+    /// The id of the job's main process in the guest.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// Waits for the next event, for as long as it takes.
+    pub fn wait(&mut self) -> Result<JobEvent> {
+        let event = self.execution.wait().map_err(|symptom| self.execution.connection.explain(&symptom))?;
+        Ok(self.deliver(event))
+    }
+
+    /// The next event, if one has arrived. It never blocks.
+    pub fn try_next(&mut self) -> Result<Option<JobEvent>> {
+        Ok(self.execution.try_next()?.map(|event| self.deliver(event)))
+    }
+
+    fn deliver(&mut self, event: Event) -> JobEvent {
+        match event {
+            Event::Stdout => JobEvent::Stdout(self.execution.connection.payload().into()),
+            Event::Stderr => JobEvent::Stderr(self.execution.connection.payload().into()),
+            Event::Exited(mut report) => {
+                self.execution.conclude(&mut report);
+                JobEvent::Ended(report)
+            }
+        }
+    }
+}
+
+impl AsFd for Follower {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.execution.connection.as_fd()
+    }
+}

@@ -1,0 +1,37 @@
+//! What every layer uses: errors, text, units, time and randomness.
+
+mod error;
+mod text;
+pub mod text_file;
+pub mod units;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, UNIX_EPOCH};
+
+pub(crate) use self::error::{Context, describe};
+pub use self::error::{Error, ErrorKind, Result};
+pub(crate) use self::text::{Tail, one_line, path_from_bytes, to_bytes};
+pub use self::text::{format_size, printable, printable_json};
+
+/// What these locks guard stays consistent if a thread panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The time since 1970.
+pub fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    // Linux fills up to 256 bytes in one call.
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags)).expect("Linux has getrandom");
+    bytes
+}
+
+pub fn random_name() -> String {
+    format!("{:016x}", u64::from_le_bytes(random()))
+}

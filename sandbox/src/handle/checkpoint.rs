@@ -1,0 +1,133 @@
+//! Saving a sandbox: as a snapshot, or as a checkpoint from which forks start and to which it can return.
+
+use std::fmt;
+use std::os::fd::AsFd;
+
+use cinderbox_snapshot::Snapshot;
+
+use super::create::Draft;
+use super::{Sandbox, audited};
+use crate::audit::Text;
+use crate::base::{Error, Result, path_from_bytes, random_name, to_bytes};
+use crate::instance::Resolved;
+use crate::store::staging::Staging;
+use crate::store::{Store, link, snapshots};
+use crate::supervisor::wire::{Note, Request, Terms};
+use crate::types::Grants;
+use crate::vm::{Source, host};
+use crate::workspace::BASELINE_FILE;
+
+const MAX_FORKS: usize = 4096;
+
+/// A sandbox as it was, with its settings and grants. Unlike a snapshot it has no name and is not synced to disk, and
+/// it lasts only until it is dropped.
+pub struct Checkpoint {
+    store: Store,
+    staging: Staging,
+    name: String,
+    terms: Terms,
+    grants: Grants,
+    transient: bool,
+}
+
+impl Sandbox {
+    /// Saves memory, processes and disk as the snapshot `name`, durably. The sandbox goes on.
+    pub fn save(&self, name: &str) -> Result<()> {
+        let target = snapshots::vacancy(&self.store, name);
+        let saved = target.and_then(|target| snapshots::publish(&self.capture()?, &target, name));
+        saved.inspect_err(|error| self.log_failure(error))?;
+        self.log(vec![Note::Saved(Text::new(name))]);
+        Ok(())
+    }
+
+    /// Starts `count` independent copies of this sandbox as it is now. If one fails, none is left. They share its
+    /// unchanged memory and disk, and inherit its settings and grants, but no published port.
+    /// Each has its whole time to live anew.
+    pub fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
+        let forks = self.start_forks(count).inspect_err(|error| self.log_failure(error))?;
+        self.log(forks.iter().map(|fork| Note::Forked(Text::new(fork.name()))).collect());
+        Ok(forks)
+    }
+
+    /// Saves memory, processes and disk for [`Checkpoint::restore`]. The sandbox goes on.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        let (baseline, staging) = (self.hold_workspace()?, self.capture()?);
+        if baseline.is_some() {
+            link(self.folder(), &staging.path(), BASELINE_FILE)?;
+        }
+        Ok(Checkpoint {
+            store: self.store.clone(),
+            staging,
+            name: self.name().into(),
+            terms: self.record.terms.clone(),
+            grants: self.grants()?,
+            transient: self.liveness.is_some(),
+        })
+    }
+
+    fn start_forks(&self, count: usize) -> Result<Vec<Sandbox>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::invalid(
+                format!("cannot make {count} forks at once"),
+                format!("ask for 1 to {MAX_FORKS}"),
+            ));
+        }
+        let (checkpoint, mut forks) = (self.checkpoint()?, Vec::new());
+        for _ in 0..count {
+            match checkpoint.fork() {
+                Ok(fork) => forks.push(fork),
+                Err(error) => {
+                    forks.iter().for_each(|fork| drop(fork.remove()));
+                    return Err(error);
+                }
+            }
+        }
+        Ok(forks)
+    }
+
+    /// A snapshot that has no name, and is not synced to disk.
+    fn capture(&self) -> Result<Staging> {
+        let staging = Staging::new(&self.store)?;
+        let request = Request::Save { folder: to_bytes(staging.path()) };
+        // The supervisor has deadlines of its own, which follow the sandbox's size.
+        let saved = self.remote.ask(&request, &[staging.lock().as_fd()], None);
+        saved.map_err(|error| error.prefixed(format_args!("cannot save {}", self.name())))?;
+        Ok(staging)
+    }
+}
+
+impl Checkpoint {
+    /// Starts the sandbox again from here, under its name and with its ports. Remove the one that has them first.
+    pub fn restore(&self) -> Result<Sandbox> {
+        self.start(&self.name, &self.grants, self.transient)
+    }
+
+    fn fork(&self) -> Result<Sandbox> {
+        let name = format!("{:.54}-{:.8}", self.name, random_name());
+        self.start(&name, &Grants { ports: Vec::new(), ..self.grants.clone() }, false)
+    }
+
+    fn start(&self, name: &str, grants: &Grants, transient: bool) -> Result<Sandbox> {
+        audited::starting(self.terms.audit.as_ref().map(|path| path_from_bytes(path)), name, |log| {
+            let draft = Draft {
+                name,
+                snapshot: None,
+                parent: Some(self.name.clone()),
+                terms: self.terms.clone(),
+                grants: grants.clone(),
+                console: false,
+                transient,
+                log,
+            };
+            let folder = self.staging.path();
+            let source = Source::Restore(Snapshot::open(&folder)?.into());
+            draft.launch(&self.store, Resolved { kvm: host::open_kvm(true)?, folder, source })
+        })
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("sandbox", &self.name).finish_non_exhaustive()
+    }
+}

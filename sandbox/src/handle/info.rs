@@ -1,0 +1,118 @@
+//! What `ls`, `inspect` and `logs` tell of a sandbox.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Sandbox;
+use crate::base::{one_line, printable};
+use crate::types::{GrantsInfo, Jail, Usage, optional_milliseconds};
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub name: String,
+    pub state: SandboxState,
+    /// Why it is dead.
+    pub reason: Option<String>,
+    /// The name of the host that runs it.
+    pub host: String,
+    pub image: String,
+    /// The snapshot that it was restored from.
+    pub snapshot: Option<String>,
+    /// The sandbox that it was forked from.
+    pub parent: Option<String>,
+    pub cpus: u8,
+    /// Such as `x86-64-v3`.
+    pub cpu_baseline: Option<String>,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub pids: Option<u32>,
+    #[serde(rename = "cpu_time_ms", serialize_with = "optional_milliseconds")]
+    pub cpu_time: Option<Duration>,
+    /// The layers of its monitor's jail that are in force.
+    pub jail: Option<Jail>,
+    pub grants: GrantsInfo,
+    /// Seconds since 1970.
+    pub created_at: u64,
+    /// When its time to live runs out, in seconds since 1970.
+    pub expires_at: Option<u64>,
+    /// Present while it runs.
+    pub supervisor_pid: Option<u32>,
+    pub monitor_pid: Option<u32>,
+    /// What it has used, as the host measures it.
+    pub usage: Option<Usage>,
+    /// How long its processes stood still for its latest save or fork.
+    #[serde(rename = "last_pause_ms", serialize_with = "optional_milliseconds")]
+    pub last_pause: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SandboxState {
+    Running,
+    Dead,
+    /// It belongs to another host that shares the store, and only that one can tell.
+    Elsewhere,
+}
+
+/// Safe to print. The console and the monitor have at least their last 64 KiB.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Logs {
+    /// The guest's serial console.
+    pub console: String,
+    /// The monitor's warnings, and why it ended.
+    pub monitor: String,
+    /// What was denied or could not be reached: the last 256 lines that differ.
+    pub network: String,
+}
+
+impl Sandbox {
+    pub fn info(&self) -> SandboxInfo {
+        let (record, status) = (&self.record, self.remote.status());
+        let state = match status.ending {
+            _ if !record.host.is_this_host() => SandboxState::Elsewhere,
+            None if self.remote.folder.is_occupied() => SandboxState::Running,
+            _ => SandboxState::Dead,
+        };
+        let reason = status.ending.map_or("its supervisor was killed".into(), |ending| ending.summary());
+        let running = state == SandboxState::Running;
+        SandboxInfo {
+            name: self.name().into(),
+            state,
+            reason: (state == SandboxState::Dead).then_some(reason),
+            host: printable(record.host.name.as_bytes()),
+            image: one_line(&record.image.name),
+            snapshot: record.snapshot.clone(),
+            parent: record.parent.clone(),
+            cpus: record.shape.cpus,
+            cpu_baseline: record.cpu_baseline.map(|level| level.to_string()),
+            memory_bytes: record.shape.memory,
+            disk_bytes: record.shape.disk,
+            pids: record.terms.limits.pids,
+            cpu_time: record.terms.limits.cpu_time,
+            jail: status.jail.map(Jail::from),
+            grants: status.grants.unwrap_or_default(),
+            created_at: record.created_at,
+            expires_at: status
+                .expires_at
+                .or(record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs()))),
+            supervisor_pid: running.then_some(status.supervisor_pid),
+            monitor_pid: running.then_some(status.monitor_pid),
+            usage: status.usage.map(|(cpu, peak_memory_bytes)| Usage { cpu, peak_memory_bytes }),
+            last_pause: status.last_pause,
+        }
+    }
+
+    pub fn logs(&self) -> Logs {
+        let status = self.remote.status();
+        let ending = status.ending.map(|ending| format!("ended: {}\n", ending.summary()));
+        Logs {
+            console: status.console,
+            monitor: status.log + &ending.unwrap_or_default(),
+            network: status.denials.unwrap_or_default(),
+        }
+    }
+}

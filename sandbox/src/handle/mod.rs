@@ -1,0 +1,112 @@
+//! [`Sandbox`], the handle on a named sandbox, and every method of it.
+
+mod audited;
+mod checkpoint;
+mod commands;
+mod create;
+mod files;
+mod info;
+mod lifetime;
+mod remote;
+mod workspace;
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use self::checkpoint::Checkpoint;
+pub use self::info::{Logs, SandboxInfo, SandboxState};
+use self::remote::{Remote, SUPERVISOR_TIMEOUT};
+use crate::base::{Context, Error, ErrorKind, Result, path_from_bytes};
+use crate::store::{Store, check_name};
+use crate::supervisor::folder::Folder;
+use crate::supervisor::wire::{Answer, Record, Request};
+use crate::types::{Grants, Rule};
+
+/// A handle on a sandbox that [`Store::create`] started. Dropping it leaves the sandbox running, unless that is
+/// [transient](crate::Settings::transient).
+#[derive(Clone, Debug)]
+pub struct Sandbox {
+    store: Store,
+    record: Record,
+    remote: Arc<Remote>,
+    /// The supervisor of a transient sandbox ends it when this closes.
+    liveness: Option<Arc<UnixStream>>,
+}
+
+impl Store {
+    /// The sandbox called `name`, alive or dead.
+    pub fn sandbox(&self, name: &str) -> Result<Sandbox> {
+        check_name("sandbox", name)?;
+        let folder = Folder::of(self, name);
+        match folder.record() {
+            Ok(record) => Ok(Sandbox::new(self, name, record)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {name}"), "`cinderbox ls` lists them"))
+            }
+            Err(error) => {
+                Err(error).on("read", &folder.0).map_err(|error| error.with_remedy("`cinderbox gc` removes it"))
+            }
+        }
+    }
+
+    /// Every sandbox, by name.
+    pub fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        Ok(self.names("sandboxes")?.iter().filter_map(|name| self.sandbox(name).ok()).collect())
+    }
+
+    /// Removes this host's dead sandboxes, and returns their names.
+    pub(crate) fn remove_dead_sandboxes(&self) -> Result<Vec<String>> {
+        let mut removed = Vec::new();
+        for name in self.names("sandboxes")? {
+            let folder = Folder::of(self, &name);
+            // A record is unreadable only if its host lost power just after writing it.
+            if folder.record().map_or(true, |record| record.host.is_this_host()) && folder.remove_if_free(self)? {
+                removed.push(name);
+            }
+        }
+        Ok(removed)
+    }
+}
+
+impl Sandbox {
+    fn new(store: &Store, name: &str, record: Record) -> Self {
+        let timeout = record.terms.limits.timeout;
+        let remote = Remote { name: name.into(), folder: Folder::of(store, name), host: record.host.clone(), timeout };
+        Self { store: store.clone(), record, remote: Arc::new(remote), liveness: None }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.remote.name
+    }
+
+    /// The working folder of commands that name none.
+    pub fn workdir(&self) -> &Path {
+        let of_image = Path::new(self.record.image.workdir.as_deref().unwrap_or("/"));
+        self.record.terms.workdir.as_ref().map_or(of_image, |workdir| path_from_bytes(workdir))
+    }
+
+    /// Replaces the hosts that it may connect to, and ends the connections that are no longer allowed. The secrets'
+    /// hosts stay allowed. Later forks inherit the new rules, and earlier ones keep theirs.
+    pub fn set_allowed(&self, rules: &[Rule]) -> Result<()> {
+        self.remote.ask(&Request::Allow(rules.into()), &[], Some(SUPERVISOR_TIMEOUT)).map(drop)
+    }
+
+    fn folder(&self) -> &Path {
+        &self.remote.folder.0
+    }
+
+    fn default_user(&self) -> Option<&str> {
+        self.record.terms.user.as_deref().or(self.record.image.user.as_deref())
+    }
+
+    fn grants(&self) -> Result<Grants> {
+        match self.remote.ask(&Request::Grants, &[], Some(SUPERVISOR_TIMEOUT)) {
+            Ok(Answer::Grants(grants)) => Ok(*grants),
+            Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
+            // A supervisor that is older than the request has none.
+            _ => Ok(Grants::default()),
+        }
+    }
+}

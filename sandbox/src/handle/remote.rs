@@ -1,0 +1,175 @@
+//! The way to a sandbox that another process supervises.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_vmm::control;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{PidfdFlags, Signal};
+
+use crate::agent::{Notice, Transport, describe_symptom};
+use crate::base::{Error, ErrorKind, Result};
+use crate::supervisor::folder::Folder;
+use crate::supervisor::wire::{Answer, HostId, Request, Status};
+
+/// How long a supervisor gets for an answer that needs no work.
+pub const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct Remote {
+    pub name: String,
+    pub folder: Folder,
+    pub host: HostId,
+    /// How long the guest may take to answer.
+    pub timeout: Duration,
+}
+
+impl Remote {
+    pub fn for_calls(self: &Arc<Self>) -> Arc<dyn Transport> {
+        Arc::new(ForCalls(Arc::clone(self)))
+    }
+
+    pub fn ask(&self, request: &Request, files: &[BorrowedFd<'_>], timeout: Option<Duration>) -> Result<Answer> {
+        self.receive(&self.send(request, files)?, timeout)
+    }
+
+    pub fn receive(&self, socket: &UnixStream, timeout: Option<Duration>) -> Result<Answer> {
+        match socket.set_read_timeout(timeout).and_then(|()| control::receive(socket)) {
+            Ok(Some((Answer::Failed(error), _))) => Err(error),
+            Ok(Some((answer, _))) => Ok(answer),
+            Ok(None) => Err(self.unreachable(&io::ErrorKind::UnexpectedEof.into())),
+            Err(error) => Err(self.unreachable(&error)),
+        }
+    }
+
+    /// The supervisor's own word if it answers, and otherwise its last.
+    pub fn status(&self) -> Status {
+        match self.ask(&Request::Status, &[], Some(SUPERVISOR_TIMEOUT)) {
+            Ok(Answer::Status(status)) => *status,
+            _ => self.folder.last_status(),
+        }
+    }
+
+    pub fn end(&self, reason: Error) {
+        if self.ask(&Request::End(reason), &[], Some(SUPERVISOR_TIMEOUT)).is_err() {
+            let _ = self.kill_supervisor();
+        }
+    }
+
+    /// Kills a supervisor that does not obey. Its monitor follows it.
+    pub fn kill_supervisor(&self) -> io::Result<()> {
+        let socket = self.folder.connect()?;
+        let process =
+            rustix::process::pidfd_open(rustix::net::sockopt::socket_peercred(&socket)?.pid, PidfdFlags::empty())?;
+        // A connection that is still open shows that the id was still the supervisor's when it was pinned.
+        if rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], Some(&Timespec::default()))? == 0 {
+            rustix::process::pidfd_send_signal(process, Signal::KILL)?;
+        }
+        Ok(())
+    }
+
+    pub fn send(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<UnixStream> {
+        let sent = self.folder.connect().and_then(|socket| control::send(&socket, request, files).map(|()| socket));
+        sent.map_err(|error| self.unreachable(&error))
+    }
+
+    /// Why the supervisor gave no answer.
+    fn unreachable(&self, symptom: &io::Error) -> Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock};
+        let Self { name, host, .. } = self;
+        let remove = format!("remove it with `cinderbox rm {name}`");
+        if !self.folder.0.exists() {
+            Error::new(ErrorKind::NotFound, format!("the sandbox {name} was removed, or its time to live ran out"), "")
+        } else if !host.is_this_host() {
+            Error::invalid(format!("the sandbox {name} belongs to the host {}", host.name), "run the command there")
+        } else if let Some(ending) = self.folder.last_status().ending {
+            self.ended(ending)
+        } else if symptom.kind() == WouldBlock {
+            Error::new(ErrorKind::Host, format!("the supervisor of the sandbox {name} does not answer"), remove)
+        } else if matches!(symptom.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | NotFound | UnexpectedEof)
+        {
+            Error::new(ErrorKind::Host, format!("the sandbox {name} is dead: its supervisor was killed"), remove)
+        } else {
+            Error::io(format_args!("reach the sandbox {name}"), symptom)
+        }
+    }
+
+    fn ended(&self, ending: Error) -> Error {
+        let remedy = format!("see `cinderbox logs {0}`, and remove it with `cinderbox rm {0}`", self.name);
+        ending.prefixed(format_args!("the sandbox {} is dead", self.name)).with_remedy(remedy)
+    }
+}
+
+impl Transport for Remote {
+    fn open_socket(&self) -> Result<UnixStream> {
+        self.send(&Request::Connect, &[])
+    }
+
+    fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// One command's trouble does not end a sandbox that holds other work.
+    fn explain(&self, symptom: &io::Error) -> Error {
+        // Bytes that break the protocol are their own cause.
+        if symptom.kind() != io::ErrorKind::InvalidData {
+            match self.ask(&Request::Explain, &[], Some(SUPERVISOR_TIMEOUT)) {
+                Err(error) => return error,
+                Ok(Answer::Status(ref status)) if let Some(ending) = &status.ending => {
+                    return self.ended(ending.clone());
+                }
+                Ok(_) => {}
+            }
+        }
+        let remedy = format!("see `cinderbox logs {}`; if it stays so, remove it", self.name);
+        Error::new(ErrorKind::GuestCrash, describe_symptom(symptom, self.timeout), remedy).caused_by(symptom)
+    }
+
+    /// A save may be under way. A supervisor that takes longer still finds the request when it gets to it.
+    fn kill(&self, id: u64) {
+        let _ = self.ask(
+            &Request::Kill { id, after: Duration::ZERO },
+            &[],
+            Some(self.timeout.saturating_add(SUPERVISOR_TIMEOUT)),
+        );
+    }
+
+    fn kill_later(&self, id: u64, after: Duration) -> Result<Option<UnixStream>> {
+        self.send(&Request::Kill { id, after }, &[]).map(Some)
+    }
+
+    fn notice(&self, id: u64) -> Option<Notice> {
+        match self.ask(&Request::Notice(id), &[], Some(SUPERVISOR_TIMEOUT)) {
+            Ok(Answer::Notice(notice)) => notice,
+            _ => None,
+        }
+    }
+}
+
+/// For calls on files and jobs, whose errors of the kinds `NotFound` and `Limit` must speak of those.
+struct ForCalls(Arc<Remote>);
+
+impl Transport for ForCalls {
+    fn open_socket(&self) -> Result<UnixStream> {
+        self.0.open_socket().map_err(of_sandbox)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
+    fn explain(&self, symptom: &io::Error) -> Error {
+        of_sandbox(self.0.explain(symptom))
+    }
+}
+
+/// Keeps a sandbox that is gone from passing for a file that is.
+pub fn of_sandbox(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::Limit => error.with_kind(ErrorKind::Host),
+        _ => error,
+    }
+}

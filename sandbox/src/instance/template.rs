@@ -1,0 +1,208 @@
+//! Templates: the snapshot of a booted, warmed guest from which every run of one image and shape starts.
+
+use std::fs::{File, Metadata};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_protocol::Granted;
+use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
+use rustix::mm;
+
+use super::{HOSTNAME, Instance, Spec};
+use crate::agent::{Connection, Process, wake_request};
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::embedded::INITRAMFS;
+use crate::store::staging::Staging;
+use crate::store::{Store, create_folder, entries, image, link, open_lock, staging};
+use crate::types::{Command, Ending, Limits, Options};
+use crate::vm;
+use crate::vm::{Boot, Source, host};
+
+/// Programs that the template has run, so that they are in its page cache, each with a working set of its own.
+/// An image may lack any of them.
+pub const PROGRAMS: [&[&str]; 4] =
+    [&["true"], &["sh", "-c", "echo; /bin/true"], &["bash", "-c", "echo; /bin/true"], &["python3", "-c", "print()"]];
+
+/// Runs last, since blocks that are dirty in the template would be written again by every clone.
+pub const FLUSH: &[&str] = &["sync"];
+
+/// Long enough for the guest's kernel to finish what it deferred, which every clone would otherwise do again.
+pub const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+pub struct Template<'a> {
+    store: &'a Store,
+    options: &'a Options,
+    shape: Shape,
+    image_folder: PathBuf,
+    pub folder: PathBuf,
+}
+
+impl<'a> Template<'a> {
+    /// The template for `options`, which may not be built yet. Its place covers everything that shapes it.
+    pub fn find(store: &'a Store, shape: Shape, options: &'a Options) -> Result<Self> {
+        let image_folder = image::find_or_pull(store, options)?;
+        let kernel = store.open_kernel(options.kernel.as_deref())?.metadata().to("inspect the kernel")?;
+        let generation = generation(options.kernel.is_none().then_some(&kernel));
+        let mut hasher = DefaultHasher::new();
+        if options.kernel.is_some() {
+            // Only `setup` writes the store's kernel. A user's may change and keep its time.
+            (kernel.len(), kernel.dev(), kernel.ino(), kernel.ctime(), kernel.ctime_nsec()).hash(&mut hasher);
+        }
+        host::hash_cpu(&mut hasher);
+        options.cpu_baseline.hash(&mut hasher);
+        let Shape { cpus, memory, disk } = shape;
+        let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
+        Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder })
+    }
+
+    /// Whoever builds it holds this.
+    pub fn lock(&self) -> Result<File> {
+        create_folder(&self.image_folder.join("templates"))?;
+        let path = self.folder.with_extension("lock");
+        let lock = open_lock(&path).on("create", &path)?;
+        if lock.try_lock().is_err() {
+            self.options.progress("waiting for another process to build the template");
+            lock.lock().on("lock", &path)?;
+        }
+        Ok(lock)
+    }
+
+    pub fn build(&self, kvm: &File) -> Result<()> {
+        staging::sweep(self.store)?;
+        if self.folder.exists() {
+            staging::discard(self.store, &self.folder)?;
+        }
+        let staging = Staging::new(self.store)?;
+        let folder = staging.path();
+        link(&self.image_folder, &folder, IMAGE_FILE)?;
+
+        let (mut manifest, programs) = self.boot_and_save(kvm, &folder)?;
+        self.options.progress("building the template: recording its working set");
+        let state = folder.join(STATE_FILE);
+        manifest.write(&folder).on("write", &state)?;
+        for argv in programs {
+            manifest.guest.working_sets.push(self.record(kvm, &folder, argv)?);
+        }
+        std::fs::remove_file(&state).on("remove", &state)?;
+        manifest.remove_unused_layers(&folder).and_then(|()| manifest.write(&folder)).on("write to", &folder)?;
+        staging.publish(&self.folder)?;
+        for layer in &manifest.layers {
+            let _ = File::open(self.folder.join(layer.id.file_name())).and_then(|layer| cache_in_huge_pages(&layer));
+        }
+        Ok(())
+    }
+
+    /// Also returns the programs for which to record working sets: the first, and those that the image has.
+    fn boot_and_save(&self, kvm: &File, folder: &Path) -> Result<(Manifest, Vec<&'static [&'static str]>)> {
+        self.options.progress("building the template: booting");
+        let boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
+        let (instance, mut connection) = self.start(kvm, Source::Boot(boot))?;
+
+        self.options.progress("building the template: warming it");
+        // With the CA bundle ready, a start with secrets only appends to it. Not every kernel has a network, so any
+        // answer will do.
+        connection.send(&[wake_request(HOSTNAME, None, Some(Granted { authority: Some(Vec::new().into()) }))])?;
+        connection.frame()?;
+        drop(connection);
+        let mut programs = Vec::new();
+        for argv in PROGRAMS {
+            match self.warm(&instance, instance.connect()?, argv) {
+                Ok((status, _)) if status == 0 || programs.is_empty() => programs.push(argv),
+                Ok(_) => {}
+                // The image's USER or WORKDIR lets nothing start, but a run may replace them.
+                Err(error) if error.kind() == ErrorKind::Invalid => break,
+                Err(error) => return Err(error),
+            }
+        }
+        if !programs.is_empty() {
+            self.warm(&instance, instance.connect()?, FLUSH)?;
+        }
+        instance.close_network(false);
+        std::thread::sleep(SETTLING_TIME);
+
+        self.options.progress("building the template: saving it");
+        let capture = instance.vm.capture(folder)?;
+        instance.vm.align(folder)?;
+        Ok((instance.vm.manifest(folder, capture)?, programs))
+    }
+
+    /// Restores the template in `folder`, runs `argv`, and notes the pages that this touched.
+    fn record(&self, kvm: &File, folder: &Path, argv: &[&str]) -> Result<WorkingSet> {
+        let (instance, connection) = self.start(kvm, Source::Restore(Snapshot::open(folder)?.into()))?;
+        // A real run ends before the agent cleans up, which it does once the process is dropped.
+        let (_, _process) = self.warm(&instance, connection, argv)?;
+        instance.close_network(false);
+        Ok(WorkingSet { program: argv[0].into(), ..instance.vm.touched()? })
+    }
+
+    /// A template serves later runs too, so this run's limits and grants do not apply to it.
+    fn start(&self, kvm: &File, source: Source) -> Result<(Arc<Instance>, Connection)> {
+        let limits = Limits { pids: None, cpu_time: None, ..self.options.limits() };
+        Instance::start(self.store, kvm, source, Spec { limits, ..Spec::default() })
+    }
+
+    /// Runs `argv` to its exit status. It may fail, as long as the guest survives it.
+    fn warm(&self, instance: &Arc<Instance>, connection: Connection, argv: &[&str]) -> Result<(u8, Process)> {
+        // The image's programs are untrusted too.
+        let command = Command { timeout: Some(self.options.limits().timeout), ..Command::new(argv) };
+        let mut process = instance.wake_and_run(connection, &command)?;
+        let report = process.finish(&mut std::io::sink(), &mut std::io::sink());
+        if report.ending == Ending::TimeLimit {
+            return Err(Error::new(ErrorKind::GuestCrash, "the guest hung while it was warmed", "use --cold"));
+        }
+        instance.vm.monitor.ending().map_or(Ok((report.status, process)), Err)
+    }
+}
+
+/// The end of a template's name: what this program and the store's kernel, if it is used, put into it.
+fn generation(stores_kernel: Option<&Metadata>) -> String {
+    let mut hasher = DefaultHasher::new();
+    (env!("CARGO_PKG_VERSION"), INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true)).hash(&mut hasher);
+    stores_kernel.map(|kernel| (kernel.len(), kernel.mtime(), kernel.mtime_nsec())).hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// Removes the templates of other versions and of replaced kernels, and returns how many there were. Those over a week
+/// old go too: their host or their user's kernel may be gone, and one that is still wanted is quickly built again.
+pub fn remove_old(store: &Store) -> Result<usize> {
+    const WEEK: Duration = Duration::from_secs(7 * 86_400);
+    let current = [generation(None), generation(store.kernel().metadata().ok().as_ref())];
+    let is_old = |folder: &PathBuf| {
+        let is_current = current.iter().any(|generation| folder.to_string_lossy().ends_with(generation));
+        let built = folder.join(STATE_FILE).metadata().and_then(|state| state.modified());
+        built.is_ok_and(|built| !is_current || built.elapsed().is_ok_and(|age| age > WEEK))
+    };
+    let mut removed = 0;
+    for image in entries(&store.root().join("images"))? {
+        for folder in entries(&image.join("templates"))?.into_iter().filter(is_old) {
+            removed += usize::from(staging::discard(store, &folder).is_ok());
+        }
+    }
+    Ok(removed)
+}
+
+/// Asks the host to cache a layer in huge pages, which makes restores faster for as long as they stay cached.
+/// tmpfs and file systems with large folios can. So can others, where Linux has huge pages for program code.
+fn cache_in_huge_pages(layer: &File) -> std::io::Result<()> {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    let len = usize::try_from(layer.metadata()?.len()).map_err(std::io::Error::other)?;
+    rustix::fs::fadvise(layer, 0, None, rustix::fs::Advice::DontNeed)?;
+    let (huge_page, none) = (cinderbox_snapshot::byte_len(HUGE_PAGES), mm::ProtFlags::empty());
+    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+    let room = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len + huge_page, none, mm::MapFlags::PRIVATE) }?;
+    let (aligned, flags) =
+        (room.map_addr(|at| at.next_multiple_of(huge_page)), mm::MapFlags::PRIVATE | mm::MapFlags::FIXED);
+    // SAFETY: this replaces a part of `room`, and its contents are never touched here.
+    let map = |protection| unsafe { mm::mmap(aligned, len, protection, flags, layer, 0) };
+    if map(mm::ProtFlags::READ | mm::ProtFlags::EXEC).or_else(|_| map(mm::ProtFlags::READ)).is_ok() {
+        for advice in [libc::MADV_HUGEPAGE, libc::MADV_POPULATE_READ, MADV_COLLAPSE] {
+            // SAFETY: none of them changes what the mapping holds.
+            unsafe { libc::madvise(aligned, len / huge_page * huge_page, advice) };
+        }
+    }
+    // SAFETY: nothing refers to the mapping.
+    Ok(unsafe { mm::munmap(room, len + huge_page) }?)
+}

@@ -1,0 +1,84 @@
+//! Why a connection was not made, or was cut short.
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+use crate::audit::{Event, Text};
+use crate::base::one_line;
+use crate::types::policy::{Name, Target};
+
+/// It displays as one line that is safe to print, with the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Denial {
+    /// What was refused. For a late denial, that is the name which the guest's first bytes held.
+    pub target: Target,
+    /// A lookup has none.
+    pub port: Option<u16>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    NotAllowed,
+    /// The name is allowed, but no rule names the special address that it has.
+    Special(IpAddr),
+    /// The guest sent something that cannot be let through.
+    Refused(String),
+    /// The rules allow it, but the network or the server failed.
+    Failed(String),
+}
+
+impl Denial {
+    pub fn of_name(name: Name) -> Self {
+        Self { target: Target::Name(name), port: None, cause: Cause::NotAllowed }
+    }
+
+    pub fn not_allowed(target: Target, port: u16) -> Self {
+        Self { target, port: Some(port), cause: Cause::NotAllowed }
+    }
+
+    /// False if the connection was allowed, and failed.
+    pub fn is_by_policy(&self) -> bool {
+        !matches!(self.cause, Cause::Failed(_))
+    }
+
+    /// The value of the `--allow` that would permit it.
+    pub fn allow(&self) -> Option<String> {
+        let target = match self.cause {
+            Cause::NotAllowed => &self.target,
+            Cause::Special(address) => &Target::Address(address),
+            Cause::Refused(_) | Cause::Failed(_) => return None,
+        };
+        Some(match self.port {
+            Some(80 | 443) | None if !target.is_host_alias() => target.to_string(),
+            Some(port) => target.with_port(port),
+            None => format!("{target}:PORT"),
+        })
+    }
+
+    pub fn event(&self) -> Event {
+        let (host, port, reason) = (Text::new(self.target.to_string()), self.port, Text::new(self.reason()));
+        match self.is_by_policy() {
+            true => Event::Denial { host, port, reason, allow: self.allow().map(Text::new) },
+            false => Event::ConnectionFailure { host, port, reason },
+        }
+    }
+
+    /// The cause alone, in a few words.
+    pub fn reason(&self) -> String {
+        match &self.cause {
+            Cause::NotAllowed => "no rule allows it".into(),
+            Cause::Special(address) => format!("its address {address} is not public"),
+            Cause::Refused(words) | Cause::Failed(words) => one_line(words),
+        }
+    }
+}
+
+impl Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = self.port.map_or_else(|| self.target.to_string(), |port| self.target.with_port(port));
+        let verb = if self.is_by_policy() { "denied" } else { "cannot reach" };
+        write!(f, "{verb} {place}: {}", self.reason())?;
+        self.allow().map_or(Ok(()), |rule| write!(f, "; to permit it, add --allow {rule}"))
+    }
+}

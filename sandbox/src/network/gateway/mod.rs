@@ -1,0 +1,183 @@
+//! Joins one guest to the network: its questions to [`Egress`], and the host's published ports to its servers.
+//!
+//! Its thread and runtime start when the guest first knocks, or at once if a port is published.
+
+mod connections;
+mod guest_end;
+mod notices;
+mod questions;
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use cinderbox_protocol::{Granted, TRUST_BUNDLE};
+use tokio::sync::watch;
+
+use crate::agent::{Dialler, Notice};
+use crate::audit::{Event, Log, Text};
+use crate::base::{Context, Error, Result, lock, one_line};
+use crate::network::egress::{Denial, Egress};
+use crate::store::Store;
+use crate::types::{Grants, Port, Rule};
+
+/// How long what a guest has sent gets to leave it when its run ends, and then to leave the host.
+pub const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+/// OpenSSL, Go and Ruby read the first. The others are for clients that bring a bundle of their own.
+const TRUST_VARIABLES: [&str; 7] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+pub struct Gateway {
+    store: Store,
+    /// How long the guest may take to answer.
+    timeout: Duration,
+    state: Mutex<State>,
+    log: Option<Arc<Log>>,
+    notices: Mutex<notices::Notices>,
+}
+
+#[derive(Default)]
+struct State {
+    /// With the host's ports as they were bound.
+    grants: Grants,
+    egress: Option<Arc<Egress>>,
+    /// Each with the guest's port, until the thread takes them.
+    listeners: Vec<(TcpListener, u16)>,
+    thread: Option<(JoinHandle<()>, watch::Sender<bool>)>,
+    is_finished: bool,
+}
+
+impl Gateway {
+    /// Binds the published ports.
+    pub fn new(store: &Store, grants: Grants, timeout: Duration, log: Option<Arc<Log>>) -> Result<Arc<Self>> {
+        let mut state = State { grants, ..State::default() };
+        for port in &mut state.grants.ports {
+            let listener = listen(port.host)?;
+            port.host = listener.local_addr().to("publish a port")?.port();
+            state.listeners.push((listener, port.guest));
+        }
+        if !state.grants.secrets.is_empty() {
+            state.egress(store)?;
+        }
+        let (state, notices) = (Mutex::new(state), Mutex::default());
+        Ok(Arc::new(Self { store: store.clone(), timeout, state, log, notices }))
+    }
+
+    pub fn start(self: Arc<Self>, dialler: Dialler) {
+        let mut state = lock(&self.state);
+        if state.is_finished {
+            return;
+        }
+        let (stop, stopping) = watch::channel(false);
+        let (gateway, listeners) = (Arc::clone(&self), std::mem::take(&mut state.listeners));
+        let started = state.egress(&self.store).and_then(|egress| {
+            let serve = move || questions::serve(&gateway, egress, dialler, listeners, stopping);
+            std::thread::Builder::new().name("network".into()).spawn(serve).to("start a thread")
+        });
+        match started {
+            Ok(thread) => state.thread = Some((thread, stop)),
+            Err(error) => self.fail(&error.summary()),
+        }
+    }
+
+    /// Passes on what the guest has sent already, ends every connection, and returns when the log has them all.
+    pub fn finish(&self) {
+        let mut state = lock(&self.state);
+        state.is_finished = true;
+        let Some((thread, stop)) = state.thread.take() else { return };
+        drop(state);
+        stop.send_replace(true);
+        let _ = thread.join();
+    }
+
+    pub fn grants(&self) -> Grants {
+        lock(&self.state).grants.clone()
+    }
+
+    pub fn ports(&self) -> Vec<Port> {
+        lock(&self.state).grants.ports.clone()
+    }
+
+    /// What the guest is told as it wakes.
+    pub fn granted(&self) -> Option<Granted> {
+        let state = lock(&self.state);
+        let authority = state.egress.as_ref().and_then(|egress| egress.ca_pem());
+        state.grants.wants_network().then(|| Granted { authority: authority.map(|pem| pem.as_bytes().to_vec().into()) })
+    }
+
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
+        lock(&self.state).egress.as_deref().map(variables).unwrap_or_default()
+    }
+
+    /// Nothing changes unless the log takes it.
+    pub fn set_rules(&self, allow: Vec<Rule>) -> Result<()> {
+        let mut state = lock(&self.state);
+        if let Some(log) = &self.log {
+            log.write(&Event::rules(&allow))?;
+        }
+        if let Some(egress) = &state.egress {
+            egress.set_rules(&allow);
+        }
+        state.grants.allow = allow;
+        Ok(())
+    }
+
+    pub fn notice(&self, id: u64) -> Option<Notice> {
+        lock(&self.notices).get(id)
+    }
+
+    /// The latest notices, one to a line.
+    pub fn notices(&self) -> String {
+        lock(&self.notices).text()
+    }
+
+    fn note(&self, event: impl FnOnce() -> Event) {
+        if let Some(log) = &self.log {
+            log.note(&event());
+        }
+    }
+
+    /// Logs `denial`, and returns the id of its notice.
+    fn deny(&self, denial: &Denial) -> u64 {
+        self.note(|| denial.event());
+        lock(&self.notices).add(Notice { host: denial.target.to_string(), text: denial.to_string() })
+    }
+
+    fn fail(&self, cause: &str) {
+        let text = format!("the sandbox has no network from now on: {}", one_line(cause));
+        self.note(|| Event::Failure { message: Text::new(&text) });
+        lock(&self.notices).add(Notice { host: String::new(), text });
+    }
+}
+
+impl State {
+    fn egress(&mut self, store: &Store) -> Result<Arc<Egress>> {
+        let egress = self.egress.take().map_or_else(|| Egress::new(store, &self.grants).map(Arc::new), Ok)?;
+        Ok(Arc::clone(self.egress.insert(egress)))
+    }
+}
+
+/// What every command gets for the secrets: their placeholders, and trust in the store's CA.
+pub fn variables(egress: &Egress) -> Vec<(OsString, OsString)> {
+    let trust = TRUST_VARIABLES.iter().filter(|_| egress.ca_pem().is_some());
+    let placeholders = egress.placeholders().into_iter().map(|(name, value)| (name.into(), value.into()));
+    trust.map(|name| (name.into(), TRUST_BUNDLE.into())).chain(placeholders).collect()
+}
+
+fn listen(port: u16) -> Result<TcpListener> {
+    let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    bound.and_then(|listener| listener.set_nonblocking(true).map(|()| listener)).map_err(|error| {
+        Error::io(format_args!("listen on 127.0.0.1:{port}"), &error)
+            .with_remedy("choose another port of the host with -p HOSTPORT:PORT, where 0 picks a free one")
+    })
+}

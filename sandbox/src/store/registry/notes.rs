@@ -1,0 +1,63 @@
+//! The digests of stored files, noted in `digests/` so that no file is hashed or compressed twice.
+//!
+//! A note holds only what this store has computed itself. Stored files never change, so a note is named after its
+//! file's inode, length and time, which all its links share. Losing one costs only time.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use cinderbox_rootfs::source::{Blob, Digest};
+
+use crate::base::{Result, random_name};
+use crate::store::{Store, entries};
+
+const FOLDER: &str = "digests";
+
+pub struct Note {
+    pub content: Digest,
+    /// A blob that is known to unpack to the file.
+    pub blob: Option<Blob>,
+}
+
+impl Note {
+    pub fn find(store: &Store, file: &File) -> Option<Self> {
+        let text = fs::read_to_string(path(store, &file.metadata().ok()?)).ok()?;
+        let mut words = text.strip_suffix('\n')?.split(' ');
+        let content = Digest::parse(words.next()?).ok()?;
+        let mut blob = || Some(Blob { digest: Digest::parse(words.next()?).ok()?, size: words.next()?.parse().ok()? });
+        Some(Self { content, blob: blob() })
+    }
+
+    /// Reads all of `file` if it has no note.
+    pub fn find_or_compute(store: &Store, file: &File) -> io::Result<Self> {
+        Self::find(store, file).map_or_else(|| Ok(Self { content: super::digest_of(file)?, blob: None }), Ok)
+    }
+
+    pub fn keep(&self, store: &Store, file: &File) {
+        let blob = self.blob.as_ref().map(|blob| format!(" {} {}", blob.digest, blob.size)).unwrap_or_default();
+        let (Ok(about), Ok(tmp), Ok(_)) = (file.metadata(), store.folder("tmp"), store.folder(FOLDER)) else { return };
+        let draft = tmp.join(random_name());
+        let written = fs::write(&draft, format!("{}{blob}\n", self.content));
+        if written.and_then(|()| fs::rename(&draft, path(store, &about))).is_err() {
+            let _ = fs::remove_file(draft);
+        }
+    }
+}
+
+fn path(store: &Store, file: &Metadata) -> PathBuf {
+    store.root().join(format!("{FOLDER}/{}-{}-{}.{}", file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// Removes the notes whose files are gone, and returns how many there were.
+pub fn remove_unused_notes(store: &Store) -> Result<usize> {
+    let notes = entries(&store.root().join(FOLDER))?;
+    if notes.is_empty() {
+        return Ok(0);
+    }
+    let files = super::holders(store)?.into_iter().flat_map(|folder| entries(&folder).unwrap_or_default());
+    let used: HashSet<_> = files.filter_map(|file| Some(path(store, &file.metadata().ok()?))).collect();
+    Ok(notes.iter().filter(|note| !used.contains(*note) && fs::remove_file(note).is_ok()).count())
+}

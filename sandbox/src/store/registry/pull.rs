@@ -1,0 +1,168 @@
+//! Pulling: a snapshot is put together out of sight, from the store's own files where it can, and checked whole.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use cinderbox_rootfs::source::artifact::{Packed, Repository};
+use cinderbox_rootfs::source::{Digest, Reference};
+use cinderbox_snapshot::{Caps, Error as Damage, IMAGE_FILE, Manifest, Snapshot, checksum, read_manifest};
+
+use super::notes::Note;
+use super::{Part, Reader, digest_of, files, holders, parts};
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::image::{ImageOptions, ImageProgress, Turn};
+use crate::store::staging::Staging;
+use crate::store::{Store, archive, image, snapshots, staging};
+
+impl Store {
+    /// Stores what [`push_snapshot`](Self::push_snapshot) sent to `reference` as the snapshot `name`, after checking
+    /// all of it. It is not trusted. Files that the store has are shared, and not downloaded.
+    ///
+    /// If `name` is that very snapshot already, nothing happens. If it is another, that is an error.
+    pub fn pull_snapshot(&self, reference: &str, name: &str, options: &ImageOptions) -> Result<()> {
+        let (reference, target) = (Reference::parse(reference)?, snapshots::folder(self, name)?);
+        let pulled = image::outside_any_runtime(|| Pull::resolve(self, &reference, options)?.store_as(name, &target));
+        pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))
+    }
+}
+
+struct Pull<'a> {
+    store: &'a Store,
+    options: &'a ImageOptions,
+    repository: Repository,
+    manifest: Manifest,
+    /// The image comes first.
+    wanted: Vec<(Part, Packed)>,
+}
+
+impl<'a> Pull<'a> {
+    /// Refuses all that can be refused before a large download.
+    fn resolve(store: &'a Store, reference: &Reference, options: &'a ImageOptions) -> Result<Self> {
+        let repository = Repository::connect(reference, options.registry_settings())?;
+        let (artifact, state) = repository.resolve()?;
+        let manifest = Manifest::from_bytes(&state)?;
+        snapshots::check_agent(&manifest)?;
+        let parts = parts(&manifest);
+        let malformed = |fault: &str| Err(Damage::Malformed(fault.into()).into());
+        if parts.len() != artifact.files.len() {
+            return malformed("its manifest and its state list different layers");
+        }
+        // The state holds each layer to the size of its machine.
+        if manifest.layers.len() > Caps::SAVED.layers || manifest.guest.image.len > archive::MAX_IMAGE {
+            return malformed("it has more layers than a save leaves, or its image is over 256G");
+        }
+        let wanted: Vec<_> = parts.into_iter().zip(artifact.files).collect();
+        // Zstandard adds less than this to what it cannot shrink.
+        if wanted.iter().any(|(part, packed)| packed.blob.size > part.len + part.len / 128 + 1024) {
+            return malformed("a blob is larger than the file that it holds");
+        }
+        Ok(Self { store, options, repository, manifest, wanted })
+    }
+
+    fn store_as(&self, name: &str, target: &Path) -> Result<()> {
+        if target.exists() {
+            return self.check_is(name);
+        }
+        // Pulls with an image in common take turns, so that only the first downloads it.
+        let _turn = Turn::wait(self.store, &self.wanted[0].1.content.to_string())?;
+        if target.exists() {
+            return self.check_is(name);
+        }
+        let staging = Staging::new(self.store)?;
+        let notes = self.fill(&staging.path())?;
+        self.manifest.write(&staging.path()).on("write to", &staging.path())?;
+        let snapshot = Snapshot::open(&staging.path())?;
+        snapshot.verify()?;
+        match snapshots::publish(&staging, target, name) {
+            Err(error) if error.kind() == ErrorKind::Exists => return self.check_is(name),
+            published => published?,
+        }
+        notes.iter().zip(files(&snapshot)).for_each(|(note, file)| note.keep(self.store, file));
+        // An interrupted pull may have left gigabytes.
+        let _ = staging::sweep(self.store);
+        Ok(())
+    }
+
+    /// Fails unless the snapshot `name` is the one that is being pulled.
+    fn check_is(&self, name: &str) -> Result<()> {
+        let (_, snapshot) = snapshots::open(self.store, name)?;
+        let mut is_same = snapshot.manifest == self.manifest;
+        for (file, (_, packed)) in files(&snapshot).zip(&self.wanted) {
+            is_same =
+                is_same && Note::find_or_compute(self.store, file).to("read the store")?.content == packed.content;
+        }
+        if is_same {
+            return Ok(());
+        }
+        let remedy = format!("choose another name, or remove it with `cinderbox snapshot rm {name}`");
+        Err(Error::new(ErrorKind::Exists, format!("there is a snapshot {name} already, with other content"), remedy))
+    }
+
+    /// Puts the image and the layers into `folder`, and returns a note for each.
+    fn fill(&self, folder: &Path) -> Result<Vec<Note>> {
+        let holders = holders(self.store)?;
+        let share = |(part, packed): &(Part, Packed)| {
+            let mut likely = holders.iter().filter_map(|holder| likely_copy(holder, part));
+            likely.find_map(|copy| self.link(&copy, &folder.join(&part.name), part, &packed.content))
+        };
+        let shared: Vec<_> = self.wanted.iter().map(share).collect();
+        let lacking = self.wanted.iter().zip(&shared).filter(|(_, note)| note.is_none());
+        let total_bytes = Some(lacking.map(|((_, packed), _)| packed.blob.size).sum());
+        let progress = Cell::new(ImageProgress { total_bytes, ..ImageProgress::NONE });
+        let advance = |downloaded: u64, converted: u64| {
+            let mut now = progress.get();
+            now.downloaded_bytes += downloaded;
+            now.converted_bytes += converted;
+            progress.set(now);
+            self.options.report(now);
+        };
+        let download = |(part, Packed { blob, content }): &(Part, Packed)| -> Result<Note> {
+            let packed = self.store.scratch_file()?;
+            self.repository.download(&format!("its {}", part.name), blob, &packed, |len| advance(len, 0))?;
+            unpack(Reader::new(&packed, |len| advance(0, len)), &folder.join(&part.name), part, content)?;
+            Ok(Note { content: content.clone(), blob: Some(blob.clone()) })
+        };
+        self.wanted.iter().zip(shared).map(|(wanted, note)| note.map_or_else(|| download(wanted), Ok)).collect()
+    }
+
+    /// Keeps a link to `copy` if it is whole and has the digest `content`. It is checked through the new link, which
+    /// nobody else can replace.
+    fn link(&self, copy: &Path, to: &Path, part: &Part, content: &Digest) -> Option<Note> {
+        fs::hard_link(copy, to).ok()?;
+        let proven = File::open(to).ok().and_then(|file| {
+            let note = Note::find_or_compute(self.store, &file).ok()?;
+            (note.content == *content && checksum(&file).ok()? == part.crc32).then_some(note)
+        });
+        if proven.is_none() {
+            let _ = fs::remove_file(to);
+        }
+        proven
+    }
+}
+
+/// The file in `holder` that has the length and checksum of `part`, by its records.
+fn likely_copy(holder: &Path, part: &Part) -> Option<PathBuf> {
+    let is_like = |len, crc32| (len, crc32) == (part.len, part.crc32);
+    let name = match read_manifest(holder) {
+        Ok(manifest) => parts(&manifest).into_iter().find(|held| is_like(held.len, held.crc32))?.name,
+        Err(_) => {
+            image::info(holder).ok().filter(|image| is_like(image.len, image.crc32)).map(|_| IMAGE_FILE.into())?
+        }
+    };
+    Some(holder.join(name))
+}
+
+/// Writes no more than the state says, whatever the blob holds.
+fn unpack(from: impl Read, to: &Path, part: &Part, content: &Digest) -> cinderbox_snapshot::Result<()> {
+    let mut stream = zstd::Decoder::new(from)?;
+    archive::extract(&mut stream, part.len, File::create_new(to)?)?;
+    if stream.read(&mut [0]).map_err(archive::damage)? != 0 {
+        return Err(Damage::Malformed(format!("its {} is longer than its state says", part.name)));
+    }
+    match digest_of(&File::open(to)?)? == *content {
+        true => Ok(()),
+        false => Err(Damage::Altered(format!("its {}", part.name))),
+    }
+}

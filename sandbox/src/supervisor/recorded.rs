@@ -1,0 +1,231 @@
+//! A supervisor and its sandbox's folder outlive an upgrade, so released bytes must keep their meaning.
+//! Never change a line of `recorded.txt`. For a new message, add the line that the failing test prints.
+
+use std::time::Duration;
+
+use cinderbox_protocol::{Bytes, Start};
+use cinderbox_snapshot::{CpuBaseline, Guest, Image, Shape};
+use cinderbox_vmm::control;
+use cinderbox_vmm::jail::Layers;
+use minicbor::{Decode, Encode};
+
+use super::wire::{Answer, HostId, Note, Plan, Record, Request, Status, Terms};
+use crate::agent::Notice;
+use crate::audit::{Invocation, Outcome, Text};
+use crate::base::{Error, ErrorKind};
+use crate::types::policy::ProxySettings;
+use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, Port, Report, Secret};
+
+/// One value to a line: a label, and the bytes in hexadecimal.
+const RECORDING: &str = include_str!("recorded.txt");
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Checks that `value` is written as recorded, and that reading it back loses nothing.
+#[track_caller]
+fn check<T: Encode<()> + for<'a> Decode<'a, ()>>(label: &str, value: T) {
+    let bytes = minicbor::to_vec(&value).unwrap();
+    let line = format!("{label} {}", hex(&bytes));
+    assert!(RECORDING.lines().any(|recorded| recorded == line), "this line is not recorded:\n{line}");
+    let decoded: T = minicbor::decode(&bytes).unwrap();
+    assert_eq!(minicbor::to_vec(decoded).unwrap(), bytes, "{label}");
+}
+
+fn bytes(text: &str) -> Bytes {
+    text.as_bytes().to_vec().into()
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::new(count, 500)
+}
+
+fn error() -> Error {
+    Error::new(ErrorKind::GuestCrash, "message", "remedy")
+}
+
+fn image() -> Image {
+    Image {
+        name: "image".into(),
+        len: 1 << 33,
+        crc32: 7,
+        env: vec!["A=b".into()],
+        user: Some("ann".into()),
+        workdir: Some("/app".into()),
+        command: vec!["sh".into()],
+    }
+}
+
+fn grants() -> Grants {
+    Grants {
+        allow: ["a.test", "*.b.test:22", "10.0.0.0/8:*", "*"].map(|rule| rule.parse().unwrap()).into(),
+        secrets: vec![Secret::new("TOKEN", "c.test", "value").unwrap()],
+        ports: vec![Port::new(9000, 80)],
+        workspace: Some("/project".into()),
+        proxy_settings: Some(ProxySettings {
+            https_proxy: Some("https".into()),
+            http_proxy: Some("http".into()),
+            no_proxy: Some("no".into()),
+            certificate_file: Some("/file".into()),
+            certificate_folders: vec!["/folder".into()],
+        }),
+    }
+}
+
+#[test]
+fn the_record_is_as_recorded() {
+    let limits = Limits {
+        timeout: seconds(30),
+        pids: Some(100),
+        cpu_time: Some(seconds(1)),
+        strict_jail: true,
+        wait_for_space: seconds(60),
+    };
+    let terms = Terms {
+        env: vec![(bytes("NAME"), bytes("value"))],
+        workdir: Some(bytes("/work")),
+        user: Some("bob".into()),
+        ttl: Some(seconds(2)),
+        limits,
+        audit: Some(bytes("/audit")),
+        timeout: Some(seconds(3)),
+        workspace: Some(bytes("/project")),
+    };
+    let record = Record {
+        host: HostId { name: "host".into(), machine_id: "machine".into(), boot_id: "boot".into() },
+        created_at: 1 << 31,
+        shape: Shape { cpus: 2, memory: 1 << 29, disk: 1 << 32 },
+        image: image(),
+        snapshot: Some("snapshot".into()),
+        parent: Some("parent".into()),
+        terms,
+        id: u64::MAX,
+        cpu_baseline: Some(CpuBaseline::V3),
+    };
+    check("record", record);
+}
+
+#[test]
+fn the_status_is_as_recorded() {
+    let status = Status {
+        supervisor_pid: 10,
+        monitor_pid: 11,
+        console: "console".into(),
+        log: "log".into(),
+        usage: Some((seconds(1), 1 << 20)),
+        last_pause: Some(seconds(2)),
+        ending: Some(error()),
+        expires_at: Some(1 << 31),
+        jail: Some(Layers { not_root: true, namespaces: false, landlock: true }),
+        grants: Some(GrantsInfo::from(&grants())),
+        denials: Some("denied\n".into()),
+    };
+    check("status", status);
+    check("status-empty", Status::default());
+}
+
+#[test]
+fn the_plan_is_as_recorded() {
+    let plan = Plan {
+        store: bytes("/store"),
+        staging: bytes("/staging"),
+        name: "name".into(),
+        boot: Some(Guest {
+            image: image(),
+            protocol: 2,
+            working_sets: Vec::new(),
+            cpu_baseline: Some(CpuBaseline::V2),
+        }),
+        console: false,
+        audit_id: Some("id".into()),
+        grants: grants(),
+        transient: true,
+    };
+    check("plan", plan);
+}
+
+#[test]
+fn requests_are_as_recorded() {
+    let start = Start {
+        argv: vec![bytes("ls"), bytes("-l")],
+        env: vec![bytes("NAME=value")],
+        workdir: Some(bytes("/work")),
+        user: Some("bob".into()),
+        ..Start::default()
+    };
+    let applied = Applied { added: 1, changed: 2, removed: 3, conflicts: 4, saved: Some("/saved".into()) };
+    let notes = vec![
+        Note::Saved(Text::new("saved")),
+        Note::Forked(Text::new("forked")),
+        Note::Failed(Text::new("failed")),
+        Note::Applied(applied),
+    ];
+    check("request-connect", Request::Connect);
+    check("request-save", Request::Save { folder: bytes("/folder") });
+    check("request-status", Request::Status);
+    check("request-explain", Request::Explain);
+    check("request-end", Request::End(error()));
+    check("request-command", Request::Command(Invocation::new(&start, Some(seconds(1)))));
+    check("request-notes", Request::Notes(notes));
+    check("request-expire", Request::Expire { ttl: seconds(1), save_as: Some("name".into()) });
+    check("request-wake", Request::Wake);
+    check("request-kill", Request::Kill { id: 5, after: seconds(1) });
+    check("request-grants", Request::Grants);
+    check("request-allow", Request::Allow(grants().allow));
+    check("request-notice", Request::Notice(6));
+}
+
+#[test]
+fn answers_are_as_recorded() {
+    check("answer-done", Answer::Done);
+    check("answer-failed", Answer::Failed(error()));
+    check("answer-status", Answer::Status(Box::default()));
+    check("answer-grants", Answer::Grants(grants().into()));
+    check("answer-notice", Answer::Notice(Some(Notice { host: "a.test".into(), text: "denied".into() })));
+    check("answer-no-notice", Answer::Notice(None));
+}
+
+#[test]
+fn the_endings_of_commands_and_the_kinds_of_errors_are_as_recorded() {
+    let mut report = Report::from(&error());
+    (report.exit_code, report.signal) = (Some(1), Some(9));
+    check("outcome", Outcome::from(&report));
+    let endings = vec![
+        Ending::Exit,
+        Ending::Signal,
+        Ending::TimeLimit,
+        Ending::CpuTimeLimit,
+        Ending::OutOfMemory,
+        Ending::NotFound,
+        Ending::NotExecutable,
+        Ending::GuestCrash,
+        Ending::GuestShutdown,
+        Ending::Failure,
+    ];
+    check("endings", endings);
+    let kinds = vec![
+        ErrorKind::Invalid,
+        ErrorKind::NotFound,
+        ErrorKind::Exists,
+        ErrorKind::Host,
+        ErrorKind::Snapshot,
+        ErrorKind::GuestCrash,
+        ErrorKind::GuestShutdown,
+        ErrorKind::Limit,
+        ErrorKind::CpuTimeLimit,
+        ErrorKind::Denied,
+        ErrorKind::Network,
+        ErrorKind::Conflict,
+    ];
+    check("error-kinds", kinds);
+}
+
+#[test]
+fn a_message_follows_its_length_in_four_little_endian_bytes() {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    control::send(&ours, &Request::Status, &[]).unwrap();
+    drop(ours);
+    let sent: Vec<u8> = std::io::Read::bytes(std::io::BufReader::new(theirs)).map(Result::unwrap).collect();
+    assert_eq!(hex(&sent), "03000000820280");
+}

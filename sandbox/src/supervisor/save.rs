@@ -1,0 +1,41 @@
+//! Saving the guest.
+
+use std::path::Path;
+use std::time::Instant;
+
+use cinderbox_protocol::Request;
+
+use super::Supervisor;
+use crate::base::{Context, Result, lock};
+use crate::store::staging::Staging;
+use crate::store::{link, snapshots};
+
+/// How long the guest's processes get to stop for a save. The save is consistent even if they do not.
+const FREEZE_DEADLINE_MS: u32 = 1000;
+
+impl Supervisor {
+    pub(super) fn save_at_expiry(&self) -> Result<()> {
+        let Some(name) = lock(&self.expiry).save_as.clone() else { return Ok(()) };
+        let (target, staging) = (snapshots::vacancy(&self.store, &name)?, Staging::new(&self.store)?);
+        self.save(&staging.path())?;
+        snapshots::publish(&staging, &target, &name)
+    }
+
+    /// Makes `target` a snapshot of the guest, which goes on running.
+    pub(super) fn save(&self, target: &Path) -> Result<()> {
+        let _turn = lock(&self.saving);
+        let (began, vm, agent) = (Instant::now(), &self.instance.vm, self.instance.connect()?);
+        // An agent that does not answer cannot hold the save up, nor spoil it.
+        let grace = agent.grace();
+        let mut agent = agent.undiagnosed().with_timeout(grace);
+        agent.is_answered(Request::Freeze { deadline_ms: FREEZE_DEADLINE_MS });
+        let captured = vm.capture(&self.folder.0);
+        agent.is_answered(Request::Thaw);
+        *lock(&self.last_pause) = Some(began.elapsed());
+
+        let manifest = vm.manifest(&self.folder.0, captured?)?;
+        manifest.remove_unused_layers(&self.folder.0).on("clean", &self.folder.0)?;
+        manifest.shared_files().try_for_each(|name| link(&self.folder.0, target, &name))?;
+        manifest.write(target).on("write to", target)
+    }
+}

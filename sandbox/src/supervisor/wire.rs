@@ -1,0 +1,249 @@
+//! What a sandbox's supervisor is asked, and what it records.
+//!
+//! A supervisor outlives an upgrade, so add optional fields and new variants here, and never renumber.
+
+use std::time::Duration;
+
+use cinderbox_protocol::Bytes;
+use cinderbox_snapshot::{CpuBaseline, Guest, Image, Shape};
+use cinderbox_vmm::jail::Layers;
+use minicbor::{Decode, Encode};
+
+use crate::agent::Notice;
+use crate::audit::{Event, Invocation, Text};
+use crate::base::{Error, Result};
+use crate::types::{Applied, Grants, GrantsInfo, Limits, Rule};
+
+/// The name under which a program that has this library becomes a supervisor.
+pub const PROGRAM_NAME: &str = "cinderbox-supervisor";
+
+/// The `record` file: what a sandbox is. It never changes.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Record {
+    #[n(0)]
+    pub host: HostId,
+    /// Seconds since 1970.
+    #[n(1)]
+    pub created_at: u64,
+    #[n(2)]
+    pub shape: Shape,
+    #[n(3)]
+    pub image: Image,
+    /// The snapshot that it was restored from.
+    #[n(4)]
+    pub snapshot: Option<String>,
+    /// The sandbox that it was forked from.
+    #[n(5)]
+    pub parent: Option<String>,
+    #[n(6)]
+    pub terms: Terms,
+    /// Tells it from an earlier or later sandbox of the same name.
+    #[n(7)]
+    pub id: u64,
+    #[n(8)]
+    pub cpu_baseline: Option<CpuBaseline>,
+}
+
+/// What a sandbox's forks inherit, and its snapshots do not.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Terms {
+    #[n(0)]
+    pub env: Vec<(Bytes, Bytes)>,
+    #[n(1)]
+    pub workdir: Option<Bytes>,
+    #[n(2)]
+    pub user: Option<String>,
+    #[n(3)]
+    pub ttl: Option<Duration>,
+    #[n(4)]
+    pub limits: Limits,
+    /// The absolute path of the audit log.
+    #[n(5)]
+    pub audit: Option<Bytes>,
+    #[n(8)]
+    pub timeout: Option<Duration>,
+    /// The absolute path of the workspace.
+    #[n(7)]
+    pub workspace: Option<Bytes>,
+}
+
+/// Tells the hosts that share a store apart.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct HostId {
+    #[n(0)]
+    pub name: String,
+    #[n(1)]
+    pub machine_id: String,
+    #[n(2)]
+    pub boot_id: String,
+}
+
+/// The first message to a new supervisor. With `/dev/kvm`, the staging lock and, for a boot, the kernel.
+#[derive(Debug, Encode, Decode)]
+pub struct Plan {
+    #[n(0)]
+    pub store: Bytes,
+    /// The sandbox's folder, which gets its name once the guest is ready. Without `boot` it holds a snapshot.
+    #[n(1)]
+    pub staging: Bytes,
+    #[n(2)]
+    pub name: String,
+    #[n(3)]
+    pub boot: Option<Guest>,
+    #[n(4)]
+    pub console: bool,
+    /// What the audit log calls the sandbox.
+    #[n(5)]
+    pub audit_id: Option<String>,
+    /// They hold the secrets' values, so they are no part of the record.
+    #[n(6)]
+    pub grants: Grants,
+    /// The sandbox ends when the connection that brought this plan does.
+    #[n(16)]
+    pub transient: bool,
+}
+
+/// The first message on a connection to a supervisor.
+#[derive(Debug, Encode, Decode)]
+pub enum Request {
+    /// The rest of this connection goes to the agent. There is no answer.
+    #[n(0)]
+    Connect,
+    /// Saves the guest into an empty folder. With the folder's staging lock.
+    #[n(1)]
+    Save {
+        #[n(0)]
+        folder: Bytes,
+    },
+    #[n(2)]
+    Status,
+    /// Waits a moment for the sandbox to end, and then answers like `Status`.
+    #[n(3)]
+    Explain,
+    #[n(4)]
+    End(#[n(0)] Error),
+    /// Logs a command that is about to start. After the answer comes its `Outcome`, which is answered too.
+    #[n(5)]
+    Command(#[n(0)] Invocation),
+    #[n(6)]
+    Notes(#[n(0)] Vec<Note>),
+    /// Replaces the time to live.
+    #[n(16)]
+    Expire {
+        #[n(0)]
+        ttl: Duration,
+        #[n(1)]
+        save_as: Option<String>,
+    },
+    /// Gives the guest the time and fresh randomness again.
+    #[n(17)]
+    Wake,
+    /// Kills a command and its descendants `after` a time, unless a byte comes first. If the guest does not confirm,
+    /// it ends the sandbox.
+    #[n(7)]
+    Kill {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        after: Duration,
+    },
+    /// The grants as they are now, for a fork.
+    #[n(32)]
+    Grants,
+    /// Replaces the allow rules.
+    #[n(33)]
+    Allow(#[n(0)] Vec<Rule>),
+    /// The words for a denial that the agent has mentioned.
+    #[n(34)]
+    Notice(#[n(0)] u64),
+}
+
+/// Something for the audit log that was done to a sandbox.
+#[derive(Debug, Encode, Decode)]
+pub enum Note {
+    /// With the snapshot's name.
+    #[n(0)]
+    Saved(#[n(0)] Text),
+    /// With the new sandbox's name.
+    #[n(1)]
+    Forked(#[n(0)] Text),
+    #[n(2)]
+    Failed(#[n(0)] Text),
+    #[n(48)]
+    Applied(#[n(0)] Applied),
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Answer {
+    #[n(0)]
+    Done,
+    #[n(1)]
+    Failed(#[n(0)] Error),
+    #[n(2)]
+    Status(#[n(0)] Box<Status>),
+    #[n(32)]
+    Grants(#[n(0)] Box<Grants>),
+    #[n(33)]
+    Notice(#[n(0)] Option<Notice>),
+}
+
+/// Also the `status` file, which keeps the latest for when the supervisor is gone.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Status {
+    #[n(0)]
+    pub supervisor_pid: u32,
+    #[n(1)]
+    pub monitor_pid: u32,
+    #[n(2)]
+    pub console: String,
+    #[n(3)]
+    pub log: String,
+    #[n(4)]
+    pub usage: Option<(Duration, u64)>,
+    #[n(5)]
+    pub last_pause: Option<Duration>,
+    #[n(6)]
+    pub ending: Option<Error>,
+    /// Seconds since 1970.
+    #[n(16)]
+    pub expires_at: Option<u64>,
+    #[n(7)]
+    pub jail: Option<Layers>,
+    #[n(8)]
+    pub grants: Option<GrantsInfo>,
+    #[n(9)]
+    pub denials: Option<String>,
+}
+
+impl From<Result<()>> for Answer {
+    fn from(result: Result<()>) -> Self {
+        result.map_or_else(Self::Failed, |()| Self::Done)
+    }
+}
+
+impl From<Note> for Event {
+    fn from(note: Note) -> Self {
+        match note {
+            Note::Saved(snapshot) => Self::Save { snapshot },
+            Note::Forked(child) => Self::Fork { child },
+            Note::Applied(applied) => Self::Apply(applied),
+            Note::Failed(message) => Self::Failure { message },
+        }
+    }
+}
+
+impl HostId {
+    pub fn of_this_host() -> Self {
+        let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        Self { name, machine_id: read("/etc/machine-id"), boot_id: read("/proc/sys/kernel/random/boot_id") }
+    }
+
+    /// Whether this host can tell if a sandbox of that one lives: they share a kernel, as containers do, or it
+    /// is the same host after a reboot.
+    pub fn is_this_host(&self) -> bool {
+        let here = Self::of_this_host();
+        !here.boot_id.is_empty() && here.boot_id == self.boot_id
+            || (&here.name, &here.machine_id) == (&self.name, &self.machine_id)
+    }
+}

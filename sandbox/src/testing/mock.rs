@@ -1,0 +1,82 @@
+//! For tests and fuzzers: each of the host's conversations with an agent, held with whatever is behind a socket.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cinderbox_protocol::{Request, Start};
+
+use crate::agent::{Connection, Copied, Files, Job, JobInfo, Process, Transport, copy};
+use crate::audit::{Feed, Log};
+use crate::base::{Context, Result};
+use crate::network::Gateway;
+pub use crate::network::egress::probes as egress;
+use crate::store::Store;
+use crate::types::{Grants, Report};
+use crate::workspace;
+use crate::workspace::Changes;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct MockAgent(pub UnixStream);
+
+impl MockAgent {
+    pub fn run(self, wake: Option<Request>, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<Report> {
+        let agent = Arc::new(self);
+        let connection = Connection::open(agent.clone())?;
+        Ok(Process::start(agent, connection, wake, Start::default(), None)?.wait(stdout, stderr))
+    }
+
+    pub fn copy_out(self, from: &Path, to: &Path, limit: u64) -> Result<Copied> {
+        copy::copy_out(Arc::new(self), from, to, Path::new("/"), limit)
+    }
+
+    /// Takes the guest's tree for a changed copy of `root`, writes its patch, and applies it.
+    pub fn apply(self, store: &Store, root: &Path, limit: u64, patch: &mut dyn Write) -> Result<Changes> {
+        workspace::rehearse(Arc::new(self), store, root, limit, patch)
+    }
+
+    pub fn files(self) -> Files {
+        Files { transport: Arc::new(self), user: None }
+    }
+
+    pub fn job(self) -> Job {
+        Job { transport: Arc::new(self), pid: 2 }
+    }
+
+    pub fn jobs(self) -> Result<Vec<JobInfo>> {
+        Job::list(&(Arc::new(self) as Arc<dyn Transport>))
+    }
+
+    /// Logs what the socket holds already.
+    pub fn watch(self, log: &Path) -> Result<()> {
+        Feed::subscribe(Connection::open(Arc::new(self))?, Arc::new(Log::open(log, None, None)?))
+            .map(|feed| feed.finish())
+    }
+
+    /// Answers the questions that the socket holds, for a sandbox with no grants. Returns the notices for its user.
+    pub fn ask(self, store: &Store, log: &Path) -> Result<String> {
+        let gateway = Gateway::new(store, Grants::default(), TIMEOUT, Some(Arc::new(Log::open(log, None, None)?)))?;
+        // The gateway drops its dialler as it ends.
+        let (alive, ended) = std::sync::mpsc::channel::<()>();
+        Arc::clone(&gateway).start(Box::new(move || {
+            let _ = &alive;
+            self.0.try_clone()
+        }));
+        let _ = ended.recv();
+        gateway.finish();
+        Ok(gateway.notices())
+    }
+}
+
+impl Transport for MockAgent {
+    fn open_socket(&self) -> Result<UnixStream> {
+        self.0.try_clone().to("copy a socket")
+    }
+
+    fn timeout(&self) -> Duration {
+        TIMEOUT
+    }
+}

@@ -1,0 +1,17 @@
+//! Plain values: what to run, on what machine and with which grants, and how it went.
+
+mod check;
+mod command;
+mod options;
+pub mod policy;
+mod report;
+mod trace;
+
+pub use self::check::{Check, Verdict};
+pub use self::command::{Command, TerminalSize};
+pub(crate) use self::options::{DEFAULT_IMAGE, Diagnostics, Limits};
+pub use self::options::{Options, Settings};
+pub use self::policy::{Grants, GrantsInfo, Policy, Port, Rule, Secret};
+pub(crate) use self::report::optional_milliseconds;
+pub use self::report::{Applied, Ending, Jail, Origin, Phases, Report, Usage};
+pub use self::trace::{Measurements, Moment, Span, Trace};

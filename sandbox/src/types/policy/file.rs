@@ -1,0 +1,144 @@
+//! Grants and limits as a TOML file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Grants, Secret, quoted};
+use crate::base::{Context, Error, Result, text_file, units};
+use crate::types::Options;
+
+const KEYS: &str = "allow, secrets, ports, workspace, cpus, memory, disk, pids, cpu-time and timeout";
+
+/// The grants and limits of a policy file. The limits mean what those of [`Options`] do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Policy {
+    pub grants: Grants,
+    pub cpus: Option<u8>,
+    pub memory: Option<u64>,
+    pub disk: Option<u64>,
+    pub pids: Option<u32>,
+    pub cpu_time: Option<Duration>,
+    /// For each command, as [`Command::timeout`](crate::Command::timeout).
+    pub timeout: Option<Duration>,
+}
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+/// An error, and its offset in the file.
+type Located<T> = std::result::Result<T, (usize, Error)>;
+
+impl Policy {
+    /// Reads a file. Its secrets take their values from this process's environment, and a relative workspace starts
+    /// at the file's folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = text_file::read(path)?;
+        let absolute = std::path::absolute(path).on("find", path)?;
+        // A comment may be in any encoding. A value that is not UTF-8 is refused where it is read.
+        let text = String::from_utf8_lossy(&bytes);
+        Self::parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|(offset, error)| {
+            let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+            error.prefixed(format_args!("{}, line {line}", path.display()))
+        })
+    }
+
+    /// Adds the grants to those of `options`, and sets the limits that it leaves unset. `timeout` is left to the caller.
+    pub fn apply_to(&self, options: &mut Options) {
+        let (ours, theirs) = (self.grants.clone(), &mut options.grants);
+        theirs.allow.splice(..0, ours.allow);
+        theirs.secrets.splice(..0, ours.secrets);
+        let ports: Vec<_> = ours.ports.into_iter().filter(|port| !theirs.ports.contains(port)).collect();
+        theirs.ports.splice(..0, ports);
+        theirs.workspace = theirs.workspace.take().or(ours.workspace);
+        options.cpus = options.cpus.or(self.cpus);
+        options.memory = options.memory.or(self.memory);
+        options.disk = options.disk.or(self.disk);
+        options.pids = options.pids.or(self.pids);
+        options.cpu_time = options.cpu_time.or(self.cpu_time);
+    }
+
+    fn parse(text: &str, folder: &Path) -> Located<Self> {
+        let table = DeTable::parse(text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            (offset, Error::invalid(format!("it is not TOML: {}", error.message()), syntax_remedy(text, offset)))
+        })?;
+        let mut entries: Vec<_> = table.get_ref().iter().collect();
+        entries.sort_by_key(|(key, _)| key.span().start);
+        let mut policy = Self::default();
+        for (key, value) in entries {
+            match key.get_ref().as_ref() {
+                "allow" => policy.grants.allow = list(value, str::parse)?,
+                "secrets" => policy.grants.secrets = list(value, Secret::from_env)?,
+                "ports" => policy.grants.ports = list(value, str::parse)?,
+                "workspace" => policy.grants.workspace = Some(one(value, |path| workspace(folder, path))?),
+                "cpus" => policy.cpus = Some(one(value, |text| count(text, 32))?),
+                "memory" => policy.memory = Some(one(value, |text| quantity(text, units::size))?),
+                "disk" => policy.disk = Some(one(value, |text| quantity(text, units::size))?),
+                "pids" => policy.pids = Some(one(value, |text| count(text, u32::MAX))?),
+                "cpu-time" | "cpu_time" if policy.cpu_time.is_some() => {
+                    return Err((key.span().start, Error::invalid("cpu-time is given twice", "remove one")));
+                }
+                "cpu-time" | "cpu_time" => policy.cpu_time = Some(one(value, |text| quantity(text, units::duration))?),
+                "timeout" => policy.timeout = Some(one(value, |text| quantity(text, units::duration))?),
+                other => {
+                    let remedy = format!("the keys are {KEYS}, with no [table] above them");
+                    return Err((key.span().start, Error::invalid(format!("unknown key {}", quoted(other)), remedy)));
+                }
+            }
+        }
+        Ok(policy)
+    }
+}
+
+fn syntax_remedy(text: &str, offset: usize) -> &'static str {
+    let start = text[..text.floor_char_boundary(offset)].rfind('\n').map_or(0, |at| at + 1);
+    match text[start..].lines().next().unwrap_or_default() {
+        line if line.contains(['“', '”', '‘', '’']) => "replace the curly quotes with straight ones",
+        line if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) => "remove the no-break or invisible space",
+        _ => "write lines such as allow = [\"example.org\"] and memory = \"1G\"",
+    }
+}
+
+/// A value is read as its flag's text would be, so a number needs no quotes.
+fn one<T>(value: &Value<'_>, read: impl Fn(&str) -> Result<T>) -> Located<T> {
+    let result = match value.get_ref() {
+        DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+            Err(Error::invalid("the value is not UTF-8", "save the file as UTF-8"))
+        }
+        DeValue::String(text) => read(text),
+        DeValue::Integer(number) => read(&number.to_string()),
+        DeValue::Float(number) => read(number.as_str()),
+        other => Err(Error::invalid(format!("unexpected {}", other.type_str()), "write a string or a number")),
+    };
+    result.map_err(|error| (value.span().start, error))
+}
+
+/// One item needs no brackets.
+fn list<T>(value: &Value<'_>, read: impl Fn(&str) -> Result<T>) -> Located<Vec<T>> {
+    match value.get_ref() {
+        DeValue::Array(items) => items.iter().map(|item| one(item, &read)).collect(),
+        _ => Ok(vec![one(value, read)?]),
+    }
+}
+
+fn quantity<T>(text: &str, read: fn(&str) -> std::result::Result<T, String>) -> Result<T> {
+    read(text).map_err(|remedy| Error::invalid(format!("{} is not valid here", quoted(text)), remedy))
+}
+
+fn count<T: std::str::FromStr + Ord + From<u8> + Copy + std::fmt::Display>(text: &str, most: T) -> Result<T> {
+    let number = text.trim().parse().ok().filter(|number| (T::from(1)..=most).contains(number));
+    let remedy = || format!("write a whole number from 1 to {most}");
+    number.ok_or_else(|| Error::invalid(format!("{} is not valid here", quoted(text)), remedy()))
+}
+
+fn workspace(folder: &Path, path: &str) -> Result<PathBuf> {
+    match (path, path.strip_prefix("~/").zip(std::env::home_dir())) {
+        ("", _) => Err(Error::invalid("the workspace is empty", "write \".\" for the policy file's folder")),
+        (_, Some((rest, home))) => Ok(home.join(rest)),
+        _ => Ok(folder.join(path)),
+    }
+}

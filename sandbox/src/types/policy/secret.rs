@@ -1,0 +1,143 @@
+//! A value that a guest may use and never sees.
+
+use std::ffi::OsString;
+use std::fmt::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+
+use minicbor::{Decode, Encode};
+use ring::digest::{SHA256, digest};
+
+use super::rule::{Hosts, Ports};
+use super::{Rule, Target, quoted};
+use crate::base::{Error, Result};
+
+const MAX_LEN: usize = 16 << 10;
+const PLACEHOLDER_START: &str = "cinderbox_secret_";
+
+/// A credential for one HTTPS host. The guest's variable holds a placeholder, which the host replaces in the headers
+/// of requests to that host. It also allows the host.
+#[derive(Clone, Encode, Decode)]
+pub struct Secret {
+    #[n(0)]
+    variable: String,
+    #[n(1)]
+    rule: Rule,
+    #[n(2)]
+    value: String,
+}
+
+impl Secret {
+    /// `host` is `HOST[:PORT]`, with port 443 if it has none.
+    pub fn new(variable: &str, host: &str, value: impl Into<String>) -> Result<Self> {
+        let secret = Self { variable: checked_variable(variable)?.into(), rule: one_host(host)?, value: value.into() };
+        let problem = match secret.value.as_str() {
+            "" => "is empty",
+            value if value.len() > MAX_LEN => "is over the limit of 16 KiB",
+            value if value.contains(['\r', '\n']) => "has a line break, which a header cannot carry",
+            value if value.contains(char::is_control) => "has a control character, which a header cannot carry",
+            value if value.trim() != value => "begins or ends with a space, which a header cannot carry",
+            _ => return Ok(secret),
+        };
+        Err(Error::invalid(format!("the secret {variable} {problem}"), "set it to the credential alone"))
+    }
+
+    /// Reads `VAR@HOST[:PORT]`, and takes the value from this process's variable `VAR`.
+    pub fn from_env(grant: &str) -> Result<Self> {
+        let Some((variable, host)) = grant.trim().split_once('@') else { return Err(misspelt()) };
+        one_host(checked_variable(variable).map(|_| host)?)?;
+        let problem = match std::env::var(variable) {
+            Ok(value) => return Self::new(variable, host, value),
+            Err(std::env::VarError::NotPresent) => "is not set",
+            Err(std::env::VarError::NotUnicode(_)) => "is not UTF-8 text",
+        };
+        let remedy = "export that variable with the credential as its value";
+        Err(Error::invalid(format!("the secret {variable} {problem} in cinderbox's environment"), remedy))
+    }
+
+    pub fn variable(&self) -> &str {
+        &self.variable
+    }
+
+    /// The one host and port that gets the value.
+    pub fn rule(&self) -> &Rule {
+        &self.rule
+    }
+
+    /// It depends on the variable alone, so that a process in a snapshot works under a new grant.
+    pub(crate) fn placeholder(&self) -> String {
+        placeholder(self.variable.as_bytes())
+    }
+
+    pub(crate) fn value(&self) -> &str {
+        &self.value
+    }
+
+    pub(crate) fn is_for(&self, target: &Target, port: u16) -> bool {
+        let hosts = match target {
+            Target::Name(name) => Hosts::Name(name.clone()),
+            Target::Address(address) => Hosts::Range((*address).into()),
+        };
+        self.rule == Rule { hosts, ports: Ports::One(port) }
+    }
+}
+
+fn placeholder(variable: &[u8]) -> String {
+    let mut text = String::from(PLACEHOLDER_START);
+    digest(&SHA256, variable).as_ref()[..12].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
+    text
+}
+
+/// `env` without whatever would replace a placeholder in it. A file of variables often has the real value too.
+pub(crate) fn keeping_placeholders<'a>(
+    env: impl IntoIterator<Item = &'a (OsString, OsString)>,
+) -> impl Iterator<Item = &'a (OsString, OsString)> {
+    let mut secrets = Vec::new();
+    env.into_iter().filter(move |(name, value)| {
+        let is_kept = !secrets.contains(name);
+        if value.as_bytes().starts_with(PLACEHOLDER_START.as_bytes()) && *value == *placeholder(name.as_bytes()) {
+            secrets.push(name.clone());
+        }
+        is_kept
+    })
+}
+
+/// The text is not quoted, because it may be the value itself.
+fn misspelt() -> Error {
+    let remedy = "give the name of a variable and not its value, such as API_TOKEN@api.example.org";
+    Error::invalid("a secret is written VAR@HOST[:PORT]", remedy)
+}
+
+fn checked_variable(name: &str) -> Result<&str> {
+    let fits = name.len() <= 255 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if fits && name.starts_with(|first: char| !first.is_ascii_digit()) { Ok(name) } else { Err(misspelt()) }
+}
+
+fn one_host(text: &str) -> Result<Rule> {
+    let Rule { hosts, ports } = text.parse()?;
+    let is_one = match &hosts {
+        Hosts::Name(_) => true,
+        Hosts::Range(range) => range.prefix_len() == range.max_prefix_len(),
+        Hosts::Public | Hosts::Below(_) => false,
+    };
+    let scheme = text.trim().split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
+    let (problem, remedy) = match ports {
+        _ if matches!(scheme.as_deref(), Some("http" | "ws")) => ("has no TLS", "a secret is sent only over HTTPS"),
+        Ports::Web if is_one => return Ok(Rule { hosts, ports: Ports::One(443) }),
+        Ports::One(_) if is_one => return Ok(Rule { hosts, ports }),
+        _ => ("is more than one host and port", "give the secret once for each"),
+    };
+    Err(Error::invalid(format!("a secret cannot go to {}, which {problem}", quoted(text)), remedy))
+}
+
+/// `VAR@HOST:PORT`, and never the value.
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.variable, self.rule)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Secret({self})")
+    }
+}

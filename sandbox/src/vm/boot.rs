@@ -1,0 +1,57 @@
+//! What a guest boots from.
+
+use std::fs::File;
+use std::path::Path;
+
+use cinderbox_snapshot::{Guest, IMAGE_FILE, Shape};
+
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::{Store, image};
+use crate::types::Options;
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    "console=ttyS0",
+    // A panic reboots at once, and a reboot is a triple fault, which ends the monitor.
+    "panic=-1",
+    "reboot=t",
+    // No device needs bounce buffers, and clearing 64 MiB of them would double a large guest's template.
+    "swiotlb=noforce",
+    // The watchdog wakes twice a second, and would take a restore for a broken clock.
+    "tsc=nowatchdog",
+    // The kernel would split its huge mappings, and reuse the padding between its sections for other data. Left
+    // alone, its code and constants are whole huge pages that no clone writes to.
+    "rodata=off",
+];
+
+pub struct Boot {
+    pub shape: Shape,
+    pub kernel: File,
+    pub image: File,
+    pub guest: Guest,
+    pub for_template: bool,
+}
+
+impl Boot {
+    pub fn open(store: &Store, image_folder: &Path, shape: Shape, options: &Options) -> Result<Box<Self>> {
+        let kernel = store.open_kernel(options.kernel.as_deref())?;
+        let path = image_folder.join(IMAGE_FILE);
+        let image = File::open(&path).on("open", &path)?;
+        let info = image::info(image_folder)?;
+        if image.metadata().on("inspect", &path)?.len() != info.len {
+            let message = format!("the image {} is damaged", info.name);
+            return Err(Error::new(ErrorKind::Host, message, image::remedy(&info.name)));
+        }
+        let protocol = cinderbox_protocol::VERSION;
+        let guest = Guest { image: info, protocol, working_sets: Vec::new(), cpu_baseline: options.cpu_baseline };
+        Ok(Box::new(Self { shape, kernel, image, guest, for_template: !options.cold }))
+    }
+}
+
+/// With one vCPU the kernel patches out its lock prefixes, which is worth the time only if a template keeps them.
+pub fn command_line(for_template: bool, quiet: bool) -> String {
+    let devices = cinderbox_vmm::device_arguments();
+    let mut words = [KERNEL_ARGUMENTS, &[&devices]].concat();
+    words.extend((!for_template).then_some("noreplace-smp"));
+    words.extend(quiet.then_some("quiet"));
+    words.join(" ")
+}

@@ -1,0 +1,35 @@
+//! Starts the monitor, and other processes of our own.
+//!
+//! None is a fork, which would leave the caller's memory, secrets included, within reach of a guest that breaks out.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::store::Store;
+use crate::store::embedded::MONITOR;
+
+/// Starts the store's copy of the monitor, or one in memory where the store is full or forbids programs.
+pub fn monitor(store: Option<&Store>) -> io::Result<(Child, UnixStream)> {
+    if let Some(store) = store
+        && let Ok(path) = MONITOR.stored(store)
+        && let Ok(started) = detached(&path, MONITOR.name)
+    {
+        return Ok(started);
+    }
+    let copy = MONITOR.in_memory()?;
+    detached(format!("/proc/self/fd/{}", copy.as_raw_fd()).as_ref(), MONITOR.name)
+}
+
+/// Starts `program` with a socket as its standard input, no other stream and no environment. It has a process group
+/// of its own, so that a terminal's signals do not reach it.
+pub fn detached(program: &Path, name: &str) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(program);
+    command.arg0(name).env_clear().process_group(0);
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    Ok((command.spawn()?, ours))
+}

@@ -1,0 +1,23 @@
+//! A running sandbox, as the sandbox API sees it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use cinderbox_sandbox::Sandbox;
+
+use crate::envd;
+
+/// A resume, a fork and a restart of the server each make a new one, around a guest that may have processes already.
+pub struct RunningSandbox {
+    /// It has no defaults of its own: each command gets them from the fields below.
+    pub sandbox: Sandbox,
+    /// Variables for every command.
+    pub env: BTreeMap<String, String>,
+    /// The user of requests that name none. If unset, the image's.
+    pub user: Option<String>,
+    /// The folder of commands that name neither a folder nor another user. If unset, the image's.
+    pub workdir: Option<String>,
+    /// The operator's time limit for each command.
+    pub command_timeout: Option<Duration>,
+    pub envd: envd::State,
+}
