@@ -11,9 +11,8 @@ fn shell(sandbox: &Sandbox, script: &str) -> Result<String> {
 
 pub fn main() -> Result<()> {
     let store = Store::open()?;
-    let mut settings = Settings::default();
     // If this program fails half-way, its sandboxes still go away.
-    settings.ttl = Some(Duration::from_secs(600));
+    let settings = Settings::default().ttl(Duration::from_secs(600));
     let sandbox = store.create(&Options::default(), &settings)?;
     shell(&sandbox, "printf prepared > /notes")?;
     let snapshot = format!("{}-prepared", sandbox.name());
@@ -25,8 +24,7 @@ pub fn main() -> Result<()> {
     }
     sandbox.remove()?;
 
-    let mut options = Options::default();
-    options.snapshot = Some(snapshot.clone());
+    let options = Options::default().snapshot(&snapshot);
     let output = store.run(&options, &Command::new(["cat", "/notes"]))?.output()?;
     println!("{}", String::from_utf8_lossy(&output.stdout));
     store.remove_snapshot(&snapshot)

@@ -12,8 +12,12 @@
 //! [`Store::create`] starts a named [`Sandbox`], which can be saved and forked. `examples/` shows both.
 //!
 //! The store needs a kernel and an image, which [`Store::setup`] builds. The supervisor of a named sandbox
-//! is a copy of the calling program, which this library takes over before `main`. So link it into an executable, and
-//! not into a shared library.
+//! is a copy of the calling program, which this library takes over before `main`. From inside a shared library,
+//! name another with [`Store::with_supervisor`].
+//!
+//! All that this page lists is public, and keeps working in later releases. Hidden items are not.
+
+#![warn(missing_docs, missing_debug_implementations)]
 
 mod admin;
 mod agent;
@@ -50,7 +54,7 @@ pub use store::snapshots::SnapshotInfo;
 #[doc(hidden)]
 pub use testing::released_names::{rig, stand_in};
 pub use types::{
-    Applied, Check, Command, Ending, Grants, GrantsInfo, Jail, Options, Origin, Phases, Policy, Port, Report, Rule,
-    Secret, Settings, Span, TerminalSize, Trace, Usage, Verdict,
+    Applied, Check, Command, Ending, Grants, GrantsInfo, Jail, NetworkDenial, Options, Origin, Phases, Policy, Port,
+    Report, Rule, Secret, Settings, Span, TerminalSize, Trace, Usage, Verdict,
 };
 pub use workspace::Changes;

@@ -1,5 +1,6 @@
 //! What the operator decides.
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
@@ -9,6 +10,7 @@ use cinderbox_sandbox::{Options, Policy};
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
+    /// With port 0, any free one.
     pub listen: SocketAddr,
     /// If unset, the key in the store, which the first start makes.
     pub api_key: Option<String>,
@@ -26,6 +28,7 @@ pub struct Config {
     pub max_memory: Option<u64>,
     /// Paused sandboxes and clients' snapshots together.
     pub max_saved: usize,
+    /// Open connections. A running command holds one.
     pub max_connections: usize,
 }
 
@@ -43,5 +46,12 @@ impl Default for Config {
             max_saved: 1000,
             max_connections: 1024,
         }
+    }
+}
+
+/// It leaves out the key.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("listen", &self.listen).field("policy", &self.policy).finish_non_exhaustive()
     }
 }

@@ -12,6 +12,8 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::fleet::FleetError;
+
 /// How long a client may leave a request's body waiting.
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -26,11 +28,13 @@ pub type Result<T> = std::result::Result<T, Failure>;
 pub struct Failure {
     pub status: StatusCode,
     pub message: String,
+    /// What the operator can do, for the log alone.
+    pub remedy: Option<String>,
 }
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), remedy: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -43,6 +47,17 @@ impl Failure {
 
     pub fn unsupported(what: impl Display) -> Self {
         Self::new(StatusCode::NOT_IMPLEMENTED, format!("{:.200} is not supported by cinderbox", what.to_string()))
+    }
+
+    /// For an error of the host or the guest. The library's remedy takes access to the host, which a client lacks.
+    pub fn of_library(status: StatusCode, error: &Error) -> Self {
+        let advice = match error.kind() {
+            ErrorKind::GuestCrash | ErrorKind::GuestShutdown | ErrorKind::CpuTimeLimit => {
+                "if the sandbox stays so, kill it and create another"
+            }
+            _ => "if this goes on, tell the server's operator",
+        };
+        Self { status, message: format!("{}\n  {advice}", error.message()), remedy: error.remedy() }
     }
 
     /// The form of the control API and of `/files`.
@@ -71,15 +86,30 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        let status = match error.kind() {
-            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
-            ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            ErrorKind::Exists => StatusCode::CONFLICT,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
+impl From<FleetError> for Failure {
+    fn from(error: FleetError) -> Self {
+        let status = match &error {
+            FleetError::Invalid(_) => StatusCode::BAD_REQUEST,
+            FleetError::NotFound(_) => StatusCode::NOT_FOUND,
+            FleetError::Conflict(_) => StatusCode::CONFLICT,
+            FleetError::Full(_) => StatusCode::TOO_MANY_REQUESTS,
+            FleetError::Stopping => StatusCode::SERVICE_UNAVAILABLE,
+            FleetError::Unsupported(feature) => return Self::unsupported(feature),
+            FleetError::Library(error) => {
+                return Self::of_library(status_of(error.kind()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), error);
+            }
         };
         Self::new(status, error)
+    }
+}
+
+/// For the kinds that a request can be to blame for.
+pub fn status_of(kind: ErrorKind) -> Option<StatusCode> {
+    match kind {
+        ErrorKind::Invalid => Some(StatusCode::BAD_REQUEST),
+        ErrorKind::NotFound => Some(StatusCode::NOT_FOUND),
+        ErrorKind::Exists => Some(StatusCode::CONFLICT),
+        _ => None,
     }
 }
 

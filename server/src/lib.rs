@@ -3,6 +3,8 @@
 //! One thread serves all connections. The sandbox library blocks, so its calls go through `http::blocking`.
 //! `fleet` owns the sandboxes and knows no routes; `control` and `envd` are the two halves of the API.
 
+#![warn(missing_docs, missing_debug_implementations)]
+
 mod config;
 mod control;
 mod credentials;

@@ -81,13 +81,14 @@ impl Client {
         // Others' messages may repeat what the client sent.
         let trouble = result.as_ref().err().filter(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
         let trouble = trouble.map(|failure| failure.message.clone());
+        let remedy = result.as_ref().err().and_then(|failure| failure.remedy.clone());
         let is_call = api == "sandbox" && uri.path().contains('.');
         let reply = result.unwrap_or_else(|failure| if is_call { failure.connect_reply() } else { failure.reply() });
 
         let (status, time) = (reply.status().as_u16(), began.elapsed());
         self.router.metrics.count(api, status, time);
         if api != "server" || !reply.status().is_success() {
-            let fields = json!({
+            let mut fields = json!({
                 "peer": self.peer.to_string(),
                 "method": format!("{:.20}", method.as_str()),
                 "path": format!("{:.200}", uri.path()),
@@ -96,6 +97,9 @@ impl Client {
                 "microseconds": u64::try_from(time.as_micros()).unwrap_or(u64::MAX),
                 "message": trouble,
             });
+            if let Some(remedy) = remedy {
+                fields["remedy"] = remedy.into();
+            }
             if trouble.is_some() { log::warning("request", fields) } else { log::info("request", fields) }
         }
         reply

@@ -73,6 +73,17 @@ def test_a_command_gets_its_input_and_gives_its_status_and_streams(mcp):
     assert stdout(mcp, "head -c 1", stdin="x" * 2_000_000) == "x"
 
 
+def test_a_denial_is_told_apart_from_the_streams(mcp):
+    script = "getent hosts denied.test; printf out; printf err >&2"
+    *streams, network = mcp.ok("run", command=script)
+    assert streams == ["exit status 0", "stdout:\nout", "stderr:\nerr"]
+    assert network.startswith("network:\ndenied denied.test: no rule allows it\n")
+    quiet = mcp.start("run", command="getent hosts denied.test; printf out").result()
+    assert [block.text for block in quiet.content] == ["exit status 0", "stdout:\nout"]
+    assert quiet.structured_content["network"] == network.removeprefix("network:\n")
+    assert mcp.ok("run", command="false") == ["exit status 1"]
+
+
 def test_long_output_is_cut_with_a_note(mcp):
     whole = "".join(f"{n}\n" for n in range(1, 200_001))
     note = rf"\n\[(\d+) of {len(whole)} bytes were cut here; .*\]\n"
@@ -168,6 +179,7 @@ def test_a_dead_sandbox_says_so_until_a_roll_back_or_a_reset(mcp):
     assert "`reset`" in mcp.error("run", command=crash)
     for error in mcp.error("list_files"), mcp.error("checkpoint", name="alive"):
         assert "is dead" in error and "`reset`" in error
+        assert "cinderbox logs" not in error
     mcp.ok("reset")
     assert mcp.ok("read_file", path="index.html") == ["hello"]
 

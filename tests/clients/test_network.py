@@ -1,4 +1,5 @@
-from e2b import ALL_TRAFFIC
+import pytest
+from e2b import ALL_TRAFFIC, CommandExitException
 
 
 def reached(box, server):
@@ -21,3 +22,18 @@ def test_rules_narrow_the_policy_further_and_can_change(server, create):
     assert box.get_info().network["allow_out"] == [name]
     box.update_network({"allow_out": ["other.test"], "deny_out": [ALL_TRAFFIC]})
     assert reached(box, server) == []
+
+
+def test_a_failed_command_tells_what_was_denied_and_keeps_its_streams(server, box):
+    def error(script):
+        with pytest.raises(CommandExitException) as raised:
+            box.commands.run(f"printf out; printf err >&2; {script}; exit 7")
+        assert (raised.value.stdout, raised.value.stderr) == ("out", "err")
+        return raised.value.error
+
+    fetch = f"curl -s http://{server.barred}"
+    for _ in range(2):
+        denial = f"denied {server.barred}: no rule allows it"
+        assert error(fetch) == f"exit status 7\n{denial}"
+    assert error("true") == "exit status 7"
+    assert not box.commands.run(f"{fetch}; true").error

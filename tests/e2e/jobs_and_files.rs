@@ -172,3 +172,20 @@ fn files_are_written_listed_watched_and_removed() {
     sandbox.remove().unwrap();
     assert_eq!(files.info("/").unwrap_err().kind(), ErrorKind::Host);
 }
+
+#[test]
+fn a_range_is_read_without_what_lies_before_it() {
+    let Temporary(sandbox) = &Temporary::new();
+    // To read all of this hole would take hours.
+    sh(sandbox, "truncate -s 1T /sparse && printf abcdef >>/sparse");
+    let read = |path: &str, offset: u64, len: u64| {
+        let mut text = String::new();
+        sandbox.files(None).open_range(path, offset, len).unwrap().read_to_string(&mut text).unwrap();
+        text
+    };
+    assert_eq!(read("/sparse", (1 << 40) + 1, 3), "bcd");
+    assert_eq!(read("/sparse", (1 << 40) + 4, u64::MAX), "ef");
+    assert_eq!([read("/sparse", 1 << 41, 1), read("/sparse", u64::MAX, 1), read("/sparse", 0, 0)], [""; 3]);
+    assert_eq!(read("/proc/version", 6, 7), "version");
+    assert_eq!(sandbox.files(None).open_range("/missing", 1, 1).unwrap_err().kind(), ErrorKind::NotFound);
+}

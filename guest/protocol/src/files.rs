@@ -42,6 +42,14 @@ pub enum FileAction {
         #[n(0)]
         recursive: bool,
     },
+    /// Like `Read`, for at most `len` bytes. The first released agent does not know it.
+    #[n(8)]
+    ReadRange {
+        #[n(0)]
+        offset: u64,
+        #[n(1)]
+        len: u64,
+    },
 }
 
 /// A file, folder or other entry. All but `path` and `link_target` describe what a symlink leads to, if that exists.

@@ -4,7 +4,9 @@ use std::fmt::Debug;
 
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
-use cinderbox_protocol::{Bytes, Exit, Failure, Granted, Question, Reply, Request, Start, Status, TerminalSize, Wake};
+use cinderbox_protocol::{
+    Bytes, Exit, Failure, FileAction, Granted, Question, Reply, Request, Start, Status, TerminalSize, Wake,
+};
 use minicbor::{Decode, Encode};
 
 /// One frame to a line: a label, and the bytes in hexadecimal.
@@ -134,4 +136,10 @@ fn the_messages_for_the_network_and_workspaces_are_as_recorded() {
     ];
     check("reply-2", &replies);
     check("item-2", &[Item::Unwanted(300)]);
+}
+
+#[test]
+fn a_ranged_read_is_as_recorded() {
+    let action = FileAction::ReadRange { offset: 1, len: 2 };
+    check("request-range", &[Request::Files { user: None, path: bytes(b"f"), action }]);
 }

@@ -8,7 +8,7 @@ mod upload;
 
 use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
@@ -43,7 +43,8 @@ pub fn serve(user: &str, path: &[u8], action: &FileAction, mut host: Host) -> Re
     let (verb, outcome) = match action {
         FileAction::Describe => ("examine", describe(path, &mut host)),
         FileAction::List { depth } => ("list", list(path, *depth, &mut host)),
-        FileAction::Read => ("read", read(path, &mut host)),
+        FileAction::Read => ("read", read(path, 0, u64::MAX, &mut host)),
+        FileAction::ReadRange { offset, len } => ("read", read(path, *offset, *len, &mut host)),
         FileAction::Write => {
             ("write", upload::receive(path, &account, &mut host).and_then(|()| describe(path, &mut host)))
         }
@@ -127,8 +128,16 @@ fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
     }
 }
 
-fn read(path: &Path, host: &mut Host) -> io::Result<()> {
+fn read(path: &Path, offset: u64, mut len: u64, host: &mut Host) -> io::Result<()> {
     let mut file = open_regular(path, File::options().read(true))?;
+    match file.seek(SeekFrom::Start(offset)) {
+        Ok(_) => {}
+        // No file on this file system can be so long.
+        Err(error) if offset > 0 && error.kind() == io::ErrorKind::InvalidInput => len = 0,
+        // Some of the kernel's own files cannot seek.
+        Err(_) => drop(io::copy(&mut (&file).take(offset), &mut io::sink())?),
+    }
+    let mut file = file.take(len);
     host.tell(&Reply::Done)?;
     let mut buffer = vec![0; HEADER_LEN + CHUNK];
     loop {

@@ -1,10 +1,11 @@
-//! Checks whether this host and store can run sandboxes. It starts no guest.
+//! The checks of `cinderbox doctor`.
 
 use crate::store::Store;
 use crate::types::{Check, Verdict};
 use crate::vm::{host, jail};
 
 impl Store {
+    /// Checks whether this host and this store can run sandboxes. It starts no guest.
     pub fn doctor(&self) -> Vec<Check> {
         let virtualization = match host::has_virtualization() {
             true => Ok("the CPU has hardware virtualization".into()),

@@ -1,5 +1,6 @@
 //! Jobs: commands that the guest keeps track of, so that they need no handle on the host.
 
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -24,7 +25,9 @@ pub struct Job {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct JobInfo {
+    /// The id of its main process in the guest.
     pub pid: u32,
+    /// The label that it was started with.
     pub label: String,
 }
 
@@ -36,11 +39,13 @@ pub struct Follower {
     label: String,
 }
 
+/// What a [`Follower`] receives.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum JobEvent {
     /// Also all that a job writes to its terminal.
     Stdout(Vec<u8>),
+    /// Bytes of its standard error.
     Stderr(Vec<u8>),
     /// The last event.
     Ended(Box<Report>),
@@ -78,6 +83,7 @@ impl Job {
         self.ask(JobAction::Signal(signal))?.expect_done()
     }
 
+    /// Changes the size of its terminal.
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         self.ask(JobAction::Resize(size.into()))?.expect_done()
     }
@@ -93,6 +99,12 @@ impl Job {
 
     fn ask(&self, action: JobAction) -> Result<Connection> {
         Connection::request(&self.transport, Request::Job { pid: self.pid, action })
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("pid", &self.pid).finish_non_exhaustive()
     }
 }
 
@@ -117,6 +129,7 @@ impl Follower {
         self.pid
     }
 
+    /// The label that the job was started with, in the guest's words.
     pub fn label(&self) -> &str {
         &self.label
     }
@@ -141,6 +154,12 @@ impl Follower {
                 JobEvent::Ended(report)
             }
         }
+    }
+}
+
+impl fmt::Debug for Follower {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Follower").field("pid", &self.pid).finish_non_exhaustive()
     }
 }
 

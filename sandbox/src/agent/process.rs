@@ -1,5 +1,6 @@
 //! A command that belongs to one connection: its streams, its signals and its time limit.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::sync::{Arc, Weak};
@@ -29,8 +30,8 @@ pub struct Process {
 }
 
 /// Signals and resizes a process, from any thread. Once the process has ended, it does nothing, except that a
-/// signal to quit gives up on the changes for [`Options::apply`](crate::Options::apply) if they take 5 s more to read.
-#[derive(Clone)]
+/// signal to quit gives up on the changes for [`Options::apply`](field@crate::Options::apply) if they take 5 s more to read.
+#[derive(Clone, Debug)]
 pub struct Control {
     transport: Weak<dyn Transport>,
     exit_callback: Option<Weak<dyn ExitCallback>>,
@@ -47,8 +48,11 @@ pub struct Input {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Output {
+    /// Its standard output, or all that it wrote to its terminal.
     pub stdout: Vec<u8>,
+    /// Its standard error.
     pub stderr: Vec<u8>,
+    /// How it ended.
     pub report: Report,
 }
 
@@ -100,6 +104,7 @@ impl Process {
         self.ports.clone()
     }
 
+    /// A handle for signals, which works while another thread waits.
     pub fn control(&self) -> Control {
         Control {
             transport: Arc::downgrade(&self.execution.transport),
@@ -175,6 +180,12 @@ enum StreamEnd {
     WriterFailed(io::Error),
 }
 
+impl fmt::Debug for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Process").field("id", &self.id.as_ref().ok()).finish_non_exhaustive()
+    }
+}
+
 impl Drop for Process {
     /// An `Input` shares the socket, and must not keep the connection open.
     fn drop(&mut self) {
@@ -220,6 +231,7 @@ impl Control {
         }
     }
 
+    /// Changes the size of the command's terminal.
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         self.ask(|id| Request::Resize { id, size: size.into() })
     }
@@ -259,6 +271,12 @@ impl Write for Input {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl fmt::Debug for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Input").finish_non_exhaustive()
     }
 }
 

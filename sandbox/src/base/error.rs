@@ -10,9 +10,12 @@ use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
 
 use super::{one_line, printable};
 
+/// The result of all that can fail in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure of cinderbox itself. A command that fails is no error: see [`Report`](crate::Report).
+///
+/// It displays as its [`message`](Self::message) and then its [`remedy`](Self::remedy), on indented lines.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Error {
     #[n(0)]
@@ -29,6 +32,7 @@ pub struct Error {
 #[derive(Clone, Debug)]
 struct Source(Arc<AssertUnwindSafe<io::Error>>);
 
+/// The class of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 #[non_exhaustive]
@@ -94,6 +98,18 @@ impl Error {
         Self::new(kind, format!("cannot {action}: {}", describe(error)), remedy).caused_by(error)
     }
 
+    /// What failed, on what, and why, without the remedy. It is safe to print, and may have several lines.
+    pub fn message(&self) -> String {
+        printable(self.message.as_bytes())
+    }
+
+    /// What to do about it, safe to print. It is worded for someone on the host, and may name a command or an option
+    /// of `cinderbox`.
+    pub fn remedy(&self) -> Option<String> {
+        (!self.remedy.is_empty()).then(|| printable(self.remedy.as_bytes()))
+    }
+
+    /// The class of the failure, for a program to act on.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -221,5 +237,25 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
 
     fn on(self, action: &str, path: &Path) -> Result<T> {
         self.map_err(|error| Error::io(format_args!("{action} {}", path.display()), &error.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::*;
+
+    #[test]
+    fn the_parts_stay_apart_and_printable_from_one_process_to_another() {
+        let sent = Error::io("read a\x1b[2J", &io::Error::from_raw_os_error(libc::ENOENT)).prefixed("cannot start");
+        let received: Error = minicbor::decode(&minicbor::to_vec(&sent).unwrap()).unwrap();
+        for error in [sent, received] {
+            assert_eq!(error.message(), "cannot start: cannot read a\\u{1b}[2J: no such file or directory");
+            assert_eq!(error.remedy().as_deref(), Some("check the path"));
+            assert_eq!(error.source().unwrap().downcast_ref::<io::Error>().unwrap().raw_os_error(), Some(libc::ENOENT));
+        }
+        let bare = Error::invalid("no", "");
+        assert!(bare.remedy().is_none() && bare.source().is_none());
     }
 }

@@ -27,6 +27,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(150);
 const GRACE: Duration = Duration::from_secs(30);
 
 /// Passes signals on to the command.
+#[derive(Debug)]
 pub struct Signals(UnixStream);
 
 impl Signals {

@@ -1,23 +1,24 @@
 //! Creating a named sandbox: its folder is filled out of sight, and its supervisor names it once the guest is ready.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE};
 use cinderbox_vmm::control;
 
-use super::{Sandbox, audited};
+use super::{Sandbox, audited, spawn};
 use crate::audit::Log;
-use crate::base::{Context, Error, ErrorKind, Result, now, random, random_name, to_bytes};
+use crate::base::{Error, ErrorKind, Result, now, random, random_name, to_bytes};
 use crate::instance::{Resolved, Resolver};
 use crate::network::egress::Egress;
 use crate::store::staging::Staging;
 use crate::store::{Store, check_name, link};
 use crate::supervisor::folder::Folder;
-use crate::supervisor::wire::{Answer, HostId, PROGRAM_NAME, Plan, Record, Terms};
+use crate::supervisor::wire::{Answer, HostId, Plan, Record, Terms};
 use crate::types::policy::keeping_placeholders;
 use crate::types::{Command, Grants, Limits, Options, Settings};
-use crate::vm::{Source, spawn};
+use crate::vm::Source;
 use crate::{network, workspace};
 
 /// A save or an import that fills the host's disk frees it again, and must not take its neighbours' work with it.
@@ -84,9 +85,7 @@ impl Draft<'_> {
     /// The sandbox gets its own links to its source's files, so that it outlives whatever it came from.
     pub fn launch(self, store: &Store, Resolved { kvm, folder, source }: Resolved) -> Result<Sandbox> {
         let Self { name, snapshot, parent, terms, grants, console, transient, log } = self;
-        let (mut first_half, socket) =
-            spawn::detached("/proc/self/exe".as_ref(), PROGRAM_NAME).to("start the supervisor")?;
-        let _ = first_half.wait();
+        let socket = spawn::supervisor(store)?;
         let staging = Staging::new(store)?;
         let (mut names, kernel) = match &source {
             Source::Boot(boot) => (vec![IMAGE_FILE.into()], Some(&boot.kernel)),
@@ -121,14 +120,17 @@ impl Draft<'_> {
             transient,
         };
         let files: Vec<_> = [&kvm, staging.lock()].into_iter().chain(kernel).map(AsFd::as_fd).collect();
-        control::send(&socket, &plan, &files).to("start the supervisor")?;
+        control::send(&socket, &plan, &files).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => spawn::no_answer(store),
+            _ => Error::io("start the supervisor", &error),
+        })?;
         match control::receive(&socket) {
             Ok(Some((Answer::Done, _))) => {
                 Ok(Sandbox { liveness: transient.then(|| socket.into()), ..Sandbox::new(store, name, record) })
             }
             Ok(Some((Answer::Failed(error), _))) if error.kind() == ErrorKind::Exists => Err(taken(name)),
             Ok(Some((Answer::Failed(error), _))) => Err(error),
-            _ => Err(Error::new(ErrorKind::Host, "the supervisor was killed as it started", "try again")),
+            _ => Err(spawn::no_answer(store)),
         }
     }
 }

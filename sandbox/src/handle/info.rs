@@ -8,30 +8,40 @@ use super::Sandbox;
 use crate::base::{one_line, printable};
 use crate::types::{GrantsInfo, Jail, Usage, optional_milliseconds};
 
+/// A named sandbox at one moment. As JSON, this is what `cinderbox inspect` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SandboxInfo {
+    /// Also the guest's host name.
     pub name: String,
+    /// Whether it runs.
     pub state: SandboxState,
     /// Why it is dead.
     pub reason: Option<String>,
     /// The name of the host that runs it.
     pub host: String,
+    /// The name of the image that its guest booted from.
     pub image: String,
     /// The snapshot that it was restored from.
     pub snapshot: Option<String>,
     /// The sandbox that it was forked from.
     pub parent: Option<String>,
+    /// How many vCPUs it has.
     pub cpus: u8,
     /// Such as `x86-64-v3`.
     pub cpu_baseline: Option<String>,
+    /// The size of the guest's memory.
     pub memory_bytes: u64,
+    /// The size of its scratch disk.
     pub disk_bytes: u64,
+    /// Its limit on processes and threads.
     pub pids: Option<u32>,
+    /// Its limit on the host's CPU time.
     #[serde(rename = "cpu_time_ms", serialize_with = "optional_milliseconds")]
     pub cpu_time: Option<Duration>,
     /// The layers of its monitor's jail that are in force.
     pub jail: Option<Jail>,
+    /// What it may reach.
     pub grants: GrantsInfo,
     /// Seconds since 1970.
     pub created_at: u64,
@@ -39,6 +49,7 @@ pub struct SandboxInfo {
     pub expires_at: Option<u64>,
     /// Present while it runs.
     pub supervisor_pid: Option<u32>,
+    /// Present while it runs.
     pub monitor_pid: Option<u32>,
     /// What it has used, as the host measures it.
     pub usage: Option<Usage>,
@@ -47,11 +58,14 @@ pub struct SandboxInfo {
     pub last_pause: Option<Duration>,
 }
 
+/// Whether a named sandbox runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SandboxState {
+    /// It takes commands.
     Running,
+    /// Its guest, its monitor or its supervisor has ended. Only its logs are left.
     Dead,
     /// It belongs to another host that shares the store, and only that one can tell.
     Elsewhere,
@@ -70,6 +84,7 @@ pub struct Logs {
 }
 
 impl Sandbox {
+    /// Asks its supervisor how it is. If there is no answer, this tells what that last recorded.
     pub fn info(&self) -> SandboxInfo {
         let (record, status) = (&self.record, self.remote.status());
         let state = match status.ending {
@@ -106,6 +121,7 @@ impl Sandbox {
         }
     }
 
+    /// The ends of its logs, which a dead sandbox keeps until it is removed.
     pub fn logs(&self) -> Logs {
         let status = self.remote.status();
         let ending = status.ending.map(|ending| format!("ended: {}\n", ending.summary()));

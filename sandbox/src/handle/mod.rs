@@ -8,12 +8,14 @@ mod files;
 mod info;
 mod lifetime;
 mod remote;
+mod spawn;
 mod workspace;
 
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::info::{Logs, SandboxInfo, SandboxState};
@@ -22,10 +24,10 @@ use crate::base::{Context, Error, ErrorKind, Result, path_from_bytes};
 use crate::store::{Store, check_name};
 use crate::supervisor::folder::Folder;
 use crate::supervisor::wire::{Answer, Record, Request};
-use crate::types::{Grants, Rule};
+use crate::types::{Grants, NetworkDenial, Rule};
 
 /// A handle on a sandbox that [`Store::create`] started. Dropping it leaves the sandbox running, unless that is
-/// [transient](crate::Settings::transient).
+/// [transient](field@crate::Settings::transient).
 #[derive(Clone, Debug)]
 pub struct Sandbox {
     store: Store,
@@ -77,6 +79,7 @@ impl Sandbox {
         Self { store: store.clone(), record, remote: Arc::new(remote), liveness: None }
     }
 
+    /// Its name in the store.
     pub fn name(&self) -> &str {
         &self.remote.name
     }
@@ -91,6 +94,17 @@ impl Sandbox {
     /// hosts stay allowed. Later forks inherit the new rules, and earlier ones keep theirs.
     pub fn set_allowed(&self, rules: &[Rule]) -> Result<()> {
         self.remote.ask(&Request::Allow(rules.into()), &[], Some(SUPERVISOR_TIMEOUT)).map(drop)
+    }
+
+    /// What the sandbox was denied or could not reach from `time` on: at most 20 that differ, oldest first.
+    /// They are those of all its processes. A supervisor that is older than this call knows of none.
+    pub fn denials_since(&self, time: SystemTime) -> Result<Vec<NetworkDenial>> {
+        let request = Request::Denials(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        match self.remote.ask(&request, &[], Some(SUPERVISOR_TIMEOUT)) {
+            Ok(Answer::Denials(denials)) => Ok(denials),
+            Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
+            _ => Ok(Vec::new()),
+        }
     }
 
     fn folder(&self) -> &Path {

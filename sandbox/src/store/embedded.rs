@@ -17,6 +17,7 @@ use crate::store::staging::Staging;
 
 const FOLDER: &str = "programs";
 
+#[expect(missing_debug_implementations, reason = "it would print a whole program")]
 pub struct Embedded {
     pub name: &'static str,
     pub hash: &'static str,

@@ -20,16 +20,17 @@ const IMAGE: &str = "default-image.tar.zst";
 /// Begins the origin of a default image that came from a package.
 const ORIGIN: &str = "installed";
 
-/// The package's folder, if this program came in one.
-pub fn folder() -> Option<PathBuf> {
-    let folder = std::env::current_exe().ok()?.parent()?.parent()?.join("lib/cinderbox");
+/// The package's folder, if the program came in one.
+pub fn folder(store: &Store) -> Option<PathBuf> {
+    let program = store.supervisor.clone().or_else(|| std::env::current_exe().ok())?;
+    let folder = program.parent()?.parent()?.join("lib/cinderbox");
     [KERNEL, IMAGE].iter().all(|name| folder.join(name).is_file()).then_some(folder)
 }
 
 /// Brings the store up to date with the package, and returns whether there is one. A kernel or a default image that
 /// came from elsewhere stays.
 pub fn adopt(store: &Store, options: &Options) -> Result<bool> {
-    let Some(package) = folder() else { return Ok(false) };
+    let Some(package) = folder(store) else { return Ok(false) };
     create_folder(store.root())?;
     // Of many first runs, one converts the image.
     let path = store.root().join("installed.lock");

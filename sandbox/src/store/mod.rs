@@ -27,6 +27,7 @@ use crate::base::{Context, Error, ErrorKind, Result, random, random_name};
 #[derive(Clone, Debug)]
 pub struct Store {
     root: PathBuf,
+    pub(crate) supervisor: Option<PathBuf>,
 }
 
 impl Store {
@@ -44,9 +45,17 @@ impl Store {
     /// The store in `root`. The folder is created when something is first stored.
     pub fn at(root: impl AsRef<Path>) -> Result<Self> {
         let root = root.as_ref();
-        Ok(Self { root: std::path::absolute(root).on("find the store", root)? })
+        Ok(Self { root: std::path::absolute(root).on("find the store", root)?, supervisor: None })
     }
 
+    /// Has `program`, such as `/usr/bin/cinderbox`, supervise the named sandboxes that are started through this value.
+    /// It must be built with this library. The default is the calling program, so a shared library has to name one.
+    pub fn with_supervisor(self, program: impl AsRef<Path>) -> Result<Self> {
+        let program = program.as_ref();
+        Ok(Self { supervisor: Some(program.canonicalize().on("find the supervisor's program", program)?), ..self })
+    }
+
+    /// The store's folder, as an absolute path.
     pub fn root(&self) -> &Path {
         &self.root
     }

@@ -43,7 +43,7 @@ impl Store {
     /// `options` are for that pull.
     pub fn setup(&self, options: &ImageOptions) -> Result<()> {
         staging::sweep(self)?;
-        let package = installed::folder();
+        let package = installed::folder(self);
         match &package {
             Some(package) => installed::take_kernel(self, package)?,
             None => self.install_kernel(&built("the guest kernel", &self.follow(KERNEL)?)?)?,

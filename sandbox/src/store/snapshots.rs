@@ -9,15 +9,21 @@ use super::{Store, check_name, staging};
 use crate::base::{Context, Error, ErrorKind, Result, one_line};
 use crate::store::staging::Staging;
 
+/// A snapshot in the store. As JSON, this is what `cinderbox snapshot inspect` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SnapshotInfo {
+    /// Its name in the store.
     pub name: String,
+    /// The name of the image that its guest booted from.
     pub image: String,
+    /// How many vCPUs it has.
     pub cpus: u8,
     /// Such as `x86-64-v3`.
     pub cpu_baseline: Option<String>,
+    /// The size of the guest's memory.
     pub memory_bytes: u64,
+    /// The size of its scratch disk.
     pub disk_bytes: u64,
     /// Seconds since 1970.
     pub saved_at: u64,
@@ -25,7 +31,9 @@ pub struct SnapshotInfo {
     pub added_bytes: u64,
     /// The size of all its layers, which other snapshots may share. The image is not counted.
     pub total_bytes: u64,
+    /// How many files hold its pages.
     pub layers: usize,
+    /// How many runs of pages its memory and disk are made of.
     pub extents: usize,
 }
 

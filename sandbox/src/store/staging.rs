@@ -13,6 +13,7 @@ use crate::base::{Context, Error, ErrorKind, Result, random_name};
 const LOCK: &str = "lock";
 
 /// Removed when dropped, with whatever was not published.
+#[derive(Debug)]
 pub struct Staging {
     root: PathBuf,
     lock: File,

@@ -14,7 +14,7 @@ use crate::agent::Notice;
 use crate::audit::{Invocation, Outcome, Text};
 use crate::base::{Error, ErrorKind};
 use crate::types::policy::ProxySettings;
-use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, Port, Report, Secret};
+use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, NetworkDenial, Port, Report, Secret};
 
 /// One value to a line: a label, and the bytes in hexadecimal.
 const RECORDING: &str = include_str!("recorded.txt");
@@ -174,6 +174,7 @@ fn requests_are_as_recorded() {
     check("request-grants", Request::Grants);
     check("request-allow", Request::Allow(grants().allow));
     check("request-notice", Request::Notice(6));
+    check("request-denials", Request::Denials(seconds(1)));
 }
 
 #[test]
@@ -184,6 +185,9 @@ fn answers_are_as_recorded() {
     check("answer-grants", Answer::Grants(grants().into()));
     check("answer-notice", Answer::Notice(Some(Notice { host: "a.test".into(), text: "denied".into() })));
     check("answer-no-notice", Answer::Notice(None));
+    let denial = NetworkDenial { target: "a".into(), reason: "b".into(), by_policy: true };
+    check("answer-denials", Answer::Denials(vec![denial]));
+    check("answer-failed-with-source", Answer::Failed(error().caused_by(&std::io::Error::other("c"))));
 }
 
 #[test]

@@ -77,6 +77,7 @@ impl Supervisor {
             Request::Grants => Answer::Grants(self.instance.gateway.grants().into()),
             Request::Allow(rules) => self.instance.gateway.set_rules(rules).into(),
             Request::Notice(id) => Answer::Notice(self.instance.gateway.notice(id)),
+            Request::Denials(since) => Answer::Denials(self.instance.gateway.denials_since(since)),
             Request::Explain => {
                 self.instance.vm.monitor.wait_for_ending(Duration::from_secs(2));
                 Answer::Status(self.status().into())

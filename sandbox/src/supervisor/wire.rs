@@ -12,7 +12,7 @@ use minicbor::{Decode, Encode};
 use crate::agent::Notice;
 use crate::audit::{Event, Invocation, Text};
 use crate::base::{Error, Result};
-use crate::types::{Applied, Grants, GrantsInfo, Limits, Rule};
+use crate::types::{Applied, Grants, GrantsInfo, Limits, NetworkDenial, Rule};
 
 /// The name under which a program that has this library becomes a supervisor.
 pub const PROGRAM_NAME: &str = "cinderbox-supervisor";
@@ -156,6 +156,9 @@ pub enum Request {
     /// The words for a denial that the agent has mentioned.
     #[n(34)]
     Notice(#[n(0)] u64),
+    /// The denials from this time on, which is since 1970.
+    #[n(35)]
+    Denials(#[n(0)] Duration),
 }
 
 /// Something for the audit log that was done to a sandbox.
@@ -185,6 +188,8 @@ pub enum Answer {
     Grants(#[n(0)] Box<Grants>),
     #[n(33)]
     Notice(#[n(0)] Option<Notice>),
+    #[n(34)]
+    Denials(#[n(0)] Vec<NetworkDenial>),
 }
 
 /// Also the `status` file, which keeps the latest for when the supervisor is gone.

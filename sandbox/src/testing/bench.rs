@@ -19,6 +19,7 @@ use crate::vm;
 use crate::vm::host;
 
 /// A store of its own with another's kernel and default image. It goes when dropped, or else with the next `gc`.
+#[derive(Debug)]
 pub struct BenchStore {
     pub store: Store,
     pub kernel: PathBuf,

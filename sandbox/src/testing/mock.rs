@@ -20,6 +20,7 @@ use crate::workspace::Changes;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+#[derive(Debug)]
 pub struct MockAgent(pub UnixStream);
 
 impl MockAgent {

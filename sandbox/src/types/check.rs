@@ -8,16 +8,20 @@ use crate::base::{Result, printable};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Check {
+    /// What was checked, in one word.
     pub name: &'static str,
+    /// Whether it is a problem.
     pub verdict: Verdict,
     /// What was found, and for a problem its remedy. It is safe to print.
     pub detail: String,
 }
 
+/// How serious the finding of a [`Check`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Verdict {
+    /// Nothing needs doing.
     Ok,
     /// Sandboxes run, but less well than they could.
     Warning,

@@ -31,9 +31,12 @@ pub struct Command {
     pub timeout: Option<Duration>,
 }
 
+/// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TerminalSize {
+    /// Its height.
     pub rows: u16,
+    /// Its width.
     pub columns: u16,
 }
 
@@ -44,6 +47,7 @@ impl From<TerminalSize> for protocol::TerminalSize {
 }
 
 impl Command {
+    /// The program and its arguments. No shell reads them.
     pub fn new(argv: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }

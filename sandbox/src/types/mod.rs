@@ -2,13 +2,16 @@
 
 mod check;
 mod command;
+mod denial;
 mod options;
 pub mod policy;
 mod report;
+mod setters;
 mod trace;
 
 pub use self::check::{Check, Verdict};
 pub use self::command::{Command, TerminalSize};
+pub use self::denial::NetworkDenial;
 pub(crate) use self::options::{DEFAULT_IMAGE, Diagnostics, Limits};
 pub use self::options::{Options, Settings};
 pub use self::policy::{Grants, GrantsInfo, Policy, Port, Rule, Secret};

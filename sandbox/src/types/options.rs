@@ -57,7 +57,7 @@ pub struct Options {
     pub console: bool,
     /// Give the report of [`Store::run`](crate::Store::run) a [`Trace`](crate::Trace).
     pub trace: bool,
-    progress: Progress,
+    pub(super) progress: Progress,
 }
 
 /// What [`Store::create`](crate::Store::create) needs beyond the machine's [`Options`].
@@ -106,7 +106,7 @@ pub(crate) struct Diagnostics {
 }
 
 #[derive(Clone, Default)]
-struct Progress(Option<Arc<Listener>>);
+pub(super) struct Progress(Option<Arc<Listener>>);
 type Listener = dyn Fn(&str) + Send + Sync;
 
 impl fmt::Debug for Progress {

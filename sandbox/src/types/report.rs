@@ -1,4 +1,4 @@
-//! How a command ended, and what it cost. As JSON, this is what `--report` writes.
+//! How a command ended, and what is reported with that.
 
 use std::time::Duration;
 
@@ -10,12 +10,14 @@ use serde::{Serialize, Serializer};
 use super::Trace;
 use crate::base::{Error, ErrorKind};
 
+/// How a command ended, and what it cost. As JSON, this is what `--report` writes.
 #[derive(Clone, Debug, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Report {
     /// The exit status that `cinderbox run` gives for this ending.
     #[n(0)]
     pub status: u8,
+    /// What ended it.
     #[n(1)]
     pub ending: Ending,
     /// The command's own exit code, if it exited.
@@ -30,6 +32,7 @@ pub struct Report {
     /// How the guest started, if it started for this command.
     #[n(5)]
     pub start: Option<Origin>,
+    /// Where the time went.
     #[serde(rename = "phases_ms")]
     #[n(6)]
     pub phases: Phases,
@@ -52,13 +55,16 @@ pub struct Report {
     error: Option<Box<Error>>,
 }
 
+/// What ended a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Encode, Decode)]
 #[serde(rename_all = "snake_case")]
 #[cbor(index_only)]
 #[non_exhaustive]
 pub enum Ending {
+    /// It exited, with any code.
     #[n(0)]
     Exit,
+    /// A signal killed it.
     #[n(1)]
     Signal,
     /// The command ran past its timeout.
@@ -70,8 +76,10 @@ pub enum Ending {
     /// The guest's kernel killed the command, or a child whose status it passed on, for want of memory.
     #[n(4)]
     OutOfMemory,
+    /// There is no such program.
     #[n(5)]
     NotFound,
+    /// The program is there, but cannot run.
     #[n(6)]
     NotExecutable,
     /// The guest panicked, stopped answering or broke the rules.
@@ -85,13 +93,16 @@ pub enum Ending {
     Failure,
 }
 
+/// How a guest started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Encode, Decode)]
 #[serde(rename_all = "snake_case")]
 #[cbor(index_only)]
 #[non_exhaustive]
 pub enum Origin {
+    /// From a template or a snapshot.
     #[n(0)]
     Restored,
+    /// From a kernel and an image.
     #[n(1)]
     Booted,
 }
@@ -118,9 +129,11 @@ pub struct Phases {
     pub command: Duration,
 }
 
+/// CPU time and memory, of a sandbox or of a command.
 #[derive(Clone, Copy, Debug, Default, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Usage {
+    /// In user and kernel mode together.
     #[serde(rename = "cpu_ms", serialize_with = "milliseconds")]
     #[n(0)]
     pub cpu: Duration,
@@ -133,11 +146,13 @@ pub struct Usage {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Applied {
-    /// How many files were written to the host's folder, or removed from it.
+    /// How many new files were written to the host's folder.
     #[n(0)]
     pub added: usize,
+    /// How many of the host's files were replaced.
     #[n(1)]
     pub changed: usize,
+    /// How many were removed.
     #[n(2)]
     pub removed: usize,
     /// If there is any, nothing was written.
@@ -154,9 +169,11 @@ pub struct Applied {
 pub struct Jail {
     /// An allow-list of system calls, no capabilities and `no_new_privs`. No monitor starts without them.
     pub seccomp: bool,
+    /// The monitor does not run as root.
     pub not_root: bool,
     /// User and mount namespaces of its own, with an empty root folder.
     pub namespaces: bool,
+    /// Landlock denies it every path.
     pub landlock: bool,
 }
 

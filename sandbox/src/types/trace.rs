@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::Phases;
 use crate::base::one_line;
 
-/// What [`Options::trace`](crate::Options::trace) records. The spans of each list follow one another without gaps.
+/// What [`Options::trace`](field@crate::Options::trace) records. The spans of each list follow one another without gaps.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Trace {
@@ -28,8 +28,11 @@ pub struct Trace {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Span {
+    /// That of the phase or the step.
     pub name: String,
+    /// When it began.
     pub start: Duration,
+    /// When it ended.
     pub end: Duration,
 }
 

@@ -43,8 +43,11 @@ const MAX_PATHS: usize = 128 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Changes {
+    /// Files and symlinks that are new, relative to the workspace.
     pub added: Vec<PathBuf>,
+    /// Those with other contents, another type or another executable bit.
     pub changed: Vec<PathBuf>,
+    /// Those that are gone.
     pub removed: Vec<PathBuf>,
     /// Files that changed on both sides, differently. They are in none of the other lists.
     pub conflicts: Vec<PathBuf>,

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use self::bodies::{Connect, Create, Fork, NetworkUpdate, Pause, Refresh, Retention, Save, Timeout, parse};
 use crate::credentials;
-use crate::fleet::{Fleet, Slot, USUAL_TIMEOUT};
+use crate::fleet::{Fleet, FleetError, Slot, USUAL_TIMEOUT};
 use crate::http::{self, Failure, Reply, Request, Result, blocking, no_content};
 
 const MAX_BODY: usize = 256 << 10;
@@ -36,7 +36,8 @@ fn route(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
         ("GET", ["sandboxes"]) => lists::sandboxes(fleet, &head.uri, plain != path),
         ("GET", ["snapshots"]) => lists::snapshots(fleet, &head.uri),
         ("DELETE", ["templates", id]) if *id != "tags" => {
-            fleet.delete_snapshot(&percent_decode_str(id).decode_utf8_lossy()).map(|()| no_content())
+            fleet.delete_snapshot(&percent_decode_str(id).decode_utf8_lossy())?;
+            Ok(no_content())
         }
         (_, ["sandboxes", "metrics"]) => Err(unsupported()),
         (_, ["sandboxes", id, rest @ ..]) => {
@@ -55,7 +56,7 @@ fn create(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
 
 /// Nothing, if there is no such route.
 fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Result<Option<Reply>> {
-    let done = |result: Result<()>| result.map(|()| no_content());
+    let done = |result: std::result::Result<(), FleetError>| result.map(|()| no_content());
     let reply = match route {
         ("GET", []) => http::json(StatusCode::OK, &views::details(&fleet.inspect(slot)?)),
         ("GET", ["metrics"]) => http::json(StatusCode::OK, &usage::samples(slot)?),
@@ -64,7 +65,10 @@ fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Resul
         ("POST", ["refreshes"]) => {
             done(fleet.set_timeout(slot, parse::<Refresh>(body)?.duration.unwrap_or(USUAL_TIMEOUT), false))?
         }
-        ("POST", ["pause"]) => done(parse::<Pause>(body)?.check().and_then(|()| fleet.pause(slot)))?,
+        ("POST", ["pause"]) => {
+            parse::<Pause>(body)?.check()?;
+            done(fleet.pause(slot))?
+        }
         ("POST", [verb @ ("connect" | "resume")]) => {
             let (size, timeout) = parse::<Connect>(body)?.into_wishes()?;
             if *verb == "resume" && fleet.inspect(slot)?.is_running {
@@ -75,9 +79,11 @@ fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Resul
         }
         ("POST", ["fork"]) => {
             let (count, timeout) = parse::<Fork>(body)?.into_wishes()?;
-            let forks = fleet.fork(slot, count, timeout)?.into_iter().map(|fork| match fork {
+            let forks = fleet.fork(slot, count, timeout)?.into_iter().map(|fork| match fork.map_err(Failure::from) {
                 Ok(view) => json!({ "sandbox": views::access(&view) }),
-                Err(Failure { status, message }) => json!({ "error": { "code": status.as_u16(), "message": message } }),
+                Err(Failure { status, message, .. }) => {
+                    json!({ "error": { "code": status.as_u16(), "message": message } })
+                }
             });
             http::json(StatusCode::CREATED, &forks.collect::<Value>())
         }

@@ -6,7 +6,7 @@ use cinderbox_sandbox::Command;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use crate::fleet::Slot;
+use crate::fleet::{FleetError, Slot};
 use crate::http::{Failure, Result};
 use crate::log;
 
@@ -19,7 +19,7 @@ pub fn samples(slot: &Slot) -> Result<Vec<Value>> {
     command.timeout = Some(Duration::from_secs(20));
     // More than this fails the write, which ends the command.
     let mut output = [0; 4096];
-    running.sandbox.exec(&command)?.wait(&mut &mut output[..], &mut std::io::sink());
+    running.sandbox.exec(&command).map_err(FleetError::from)?.wait(&mut &mut output[..], &mut std::io::sink());
     let sample = sample(&String::from_utf8_lossy(&output), slot.record().machine.cpus);
     let message = "metrics are not supported in this image, which needs sh, head, sleep and stat for them";
     sample.map(|sample| vec![sample]).ok_or_else(|| Failure::new(StatusCode::NOT_IMPLEMENTED, message))

@@ -140,11 +140,33 @@ fn named_user(request: &Request) -> Result<Option<String>> {
     Ok(login.split(':').next().map(String::from))
 }
 
+/// For calls on files and jobs, where a bad request or a limit comes with a remedy that the client can use.
 /// On a 502, the SDKs ask `/health` whether the sandbox is still there.
 fn failure(error: Error) -> Failure {
-    match error.kind() {
-        ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Exists => error.into(),
-        ErrorKind::Limit => Failure::new(StatusCode::INSUFFICIENT_STORAGE, error),
-        _ => Failure::new(StatusCode::BAD_GATEWAY, error),
+    match http::status_of(error.kind()) {
+        Some(status) => Failure::new(status, error),
+        None if error.kind() == ErrorKind::Limit => Failure::new(StatusCode::INSUFFICIENT_STORAGE, error),
+        None => Failure::of_library(StatusCode::BAD_GATEWAY, &error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::FleetError;
+
+    #[test]
+    fn a_client_is_never_sent_to_the_hosts_command_line() {
+        let error = |kind| Error::new(kind, "it is dead", "see `cinderbox logs i1`");
+        let of_calls = [ErrorKind::GuestCrash, ErrorKind::CpuTimeLimit, ErrorKind::Host].map(error).map(failure);
+        let of_fleet = [ErrorKind::Invalid, ErrorKind::NotFound].map(error).map(FleetError::from).map(Failure::from);
+        for Failure { message, remedy, .. } in of_calls.into_iter().chain(of_fleet) {
+            assert!(message.starts_with("it is dead\n  if ") && !message.contains("cinderbox"), "{message}");
+            assert_eq!(remedy.as_deref(), Some("see `cinderbox logs i1`"));
+        }
+        assert_eq!(
+            failure(Error::new(ErrorKind::Invalid, "too long", "ask for less")).message,
+            "too long\n  ask for less"
+        );
     }
 }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use cinderbox_sandbox::{Command, Follower, Job, JobEvent, JobInfo, TerminalSize};
+use cinderbox_sandbox::{
+    Command, Error, Follower, Job, JobEvent, JobInfo, NetworkDenial, Report, Sandbox, TerminalSize,
+};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -14,7 +17,8 @@ use tokio::time::Instant;
 use super::connect::Timing;
 use super::stream::{self, Next, Source};
 use super::{Caller, failure};
-use crate::http::{Body, Failure, Result};
+use crate::http::{Body, Failure, Result, blocking};
+use crate::log;
 
 /// A longer label leaves out the arguments and variables.
 const MAX_LABEL: usize = 64 << 10;
@@ -35,6 +39,9 @@ struct Label {
     config: Config,
     tag: Option<String>,
     has_terminal: bool,
+    /// In milliseconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    started_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -100,21 +107,20 @@ pub async fn start(caller: Caller, start: Start, timing: Timing) -> Result<Body>
     let asked = timing.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     command.timeout = asked.into_iter().chain(running.command_timeout).min();
 
-    let (has_terminal, sandbox) = (pty.is_some(), running.sandbox.clone());
-    let label = Label { config, tag, has_terminal }.encode();
+    let sandbox = running.sandbox.clone();
+    let label = Label { config, tag, has_terminal: pty.is_some(), started_at: log::now().try_into().ok() }.encode();
     // A missing program is a bad argument: to the SDKs, "not found" would speak of a process.
     let follower = caller.state().calls.run(move || sandbox.spawn(&command, &label)).await.map_err(|failure| {
         if failure.status.is_client_error() { Failure::invalid(failure.message) } else { failure }
     })?;
-    follow(follower, has_terminal, timing)
+    follow(&caller, follower, timing)
 }
 
 /// The deadline only ends the stream.
 pub async fn connect(caller: Caller, Selection { process }: Selection, timing: Timing) -> Result<Body> {
     let job = process.find(&caller).await?;
     let follower = caller.state().calls.run(move || job.follow()).await?;
-    let has_terminal = Label::decode(follower.label()).has_terminal;
-    follow(follower, has_terminal, timing)
+    follow(&caller, follower, timing)
 }
 
 pub async fn list(caller: Caller, _: IgnoredAny) -> Result<Value> {
@@ -182,13 +188,22 @@ impl Pty {
 }
 
 struct Output {
+    sandbox: Sandbox,
     follower: Follower,
     has_terminal: bool,
+    started_at: SystemTime,
 }
 
-fn follow(follower: Follower, has_terminal: bool, timing: Timing) -> Result<Body> {
+fn follow(caller: &Caller, follower: Follower, timing: Timing) -> Result<Body> {
     let first = json!({ "event": { "start": { "pid": follower.pid() } } });
-    stream::events(&first, Output { follower, has_terminal }, timing)
+    let Label { has_terminal, started_at, .. } = Label::decode(follower.label());
+    let started_at = started_at.and_then(|time| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(time)));
+    let started_at = started_at.unwrap_or_else(SystemTime::now);
+    stream::events(
+        &first,
+        Output { sandbox: caller.running.sandbox.clone(), follower, has_terminal, started_at },
+        timing,
+    )
 }
 
 impl Source for Output {
@@ -203,7 +218,7 @@ impl Source for Output {
             Some(JobEvent::Stdout(bytes)) => Next::Message(data("stdout", bytes)),
             Some(JobEvent::Stderr(bytes)) => Next::Message(data("stderr", bytes)),
             Some(JobEvent::Ended(report)) => {
-                Next::Last(end_event(report.exit_code, report.signal, report.message.as_deref()))
+                Next::Last(Box::pin(explain_end(self.sandbox.clone(), self.started_at, report)))
             }
             _ => Next::Nothing,
         })
@@ -214,8 +229,17 @@ impl Source for Output {
     }
 }
 
+/// Only a command that failed has an error, so only then are the denials wanted.
+async fn explain_end(sandbox: Sandbox, started_at: SystemTime, report: Box<Report>) -> Value {
+    let denials = match report.exit_code {
+        Some(0) => Vec::new(),
+        _ => blocking(move || sandbox.denials_since(started_at)).await.unwrap_or_default(),
+    };
+    end_event(report.exit_code, report.signal, report.error(), &denials)
+}
+
 /// The SDKs raise an exception for any code but 0, and know a signal as the code -1.
-fn end_event(code: Option<u8>, signal: Option<u8>, cause: Option<&str>) -> Value {
+fn end_event(code: Option<u8>, signal: Option<u8>, cause: Option<&Error>, denials: &[NetworkDenial]) -> Value {
     let status = match (code, signal.unwrap_or_default()) {
         (Some(code), _) => format!("exit status {code}"),
         (None, 9) => "signal: killed".into(),
@@ -224,7 +248,8 @@ fn end_event(code: Option<u8>, signal: Option<u8>, cause: Option<&str>) -> Value
     };
     let mut end = json!({ "exitCode": code.map_or(-1, i32::from), "exited": code.is_some(), "status": status });
     if code != Some(0) {
-        end["error"] = cause.and_then(|cause| cause.lines().next()).unwrap_or(&status).into();
+        let lines = [cause.map_or(status, Error::message)].into_iter().chain(denials.iter().map(ToString::to_string));
+        end["error"] = lines.collect::<Vec<_>>().join("\n").into();
     }
     json!({ "event": { "end": end } })
 }
@@ -235,7 +260,11 @@ mod tests {
 
     #[test]
     fn only_a_failure_ends_with_an_error() {
-        let end = |code, signal, cause| end_event(code, signal, cause)["event"]["end"].take();
+        let end = |code, signal, cause: Option<&str>| {
+            let parts = cause.and_then(|cause| cause.split_once("\n  "));
+            let error = parts.map(|(message, remedy)| Error::new(cinderbox_sandbox::ErrorKind::Limit, message, remedy));
+            end_event(code, signal, error.as_ref(), &[])["event"]["end"].take()
+        };
         assert_eq!(end(Some(0), None, None), json!({ "exitCode": 0, "exited": true, "status": "exit status 0" }));
         assert_eq!(end(Some(3), None, None)["error"], "exit status 3");
         let killed = json!({ "exitCode": -1, "exited": false, "status": "signal: killed", "error": "no memory" });
@@ -247,7 +276,7 @@ mod tests {
     fn a_label_is_as_recorded() {
         let recorded =
             r#"{"config":{"args":["-l"],"cmd":"ls","cwd":"/app","envs":{"A":"b"}},"has_terminal":true,"tag":"t"}"#;
-        let Label { config, tag, has_terminal } = Label::decode(recorded);
+        let Label { config, tag, has_terminal, .. } = Label::decode(recorded);
         assert_eq!(
             json!([config.cmd, config.args, config.envs, config.cwd]),
             json!(["ls", ["-l"], { "A": "b" }, "/app"])
@@ -259,7 +288,8 @@ mod tests {
     #[test]
     fn a_huge_command_keeps_its_program_and_tag() {
         let config = Config { cmd: "sh".into(), args: vec!["x".repeat(MAX_LABEL)], ..Config::default() };
-        let label = Label::decode(&Label { config, tag: Some("t".into()), has_terminal: true }.encode());
+        let label =
+            Label::decode(&Label { config, tag: Some("t".into()), has_terminal: true, started_at: None }.encode());
         assert_eq!((&*label.config.cmd, label.config.args.len(), label.tag.as_deref()), ("sh", 0, Some("t")));
         assert!(label.has_terminal);
     }

@@ -62,7 +62,8 @@ pub trait Source: Send + Sync + 'static {
 pub enum Next {
     Nothing,
     Message(Value),
-    Last(Value),
+    /// The last message, which may take a moment to make.
+    Last(Pin<Box<dyn Future<Output = Value> + Send>>),
 }
 
 /// The stream of `first` and then the events of `source`, up to the last or to the deadline.
@@ -112,7 +113,7 @@ impl<S: Source> Events<S> {
             match self.source.get_mut().0.next()? {
                 Next::Message(message) => connect::put(&message, &mut self.piece),
                 Next::Last(message) => {
-                    connect::put(&message, &mut self.piece);
+                    connect::put(&message.await, &mut self.piece);
                     return Ok(true);
                 }
                 Next::Nothing if !self.piece.is_empty() => break,
@@ -153,7 +154,7 @@ mod tests {
             let mut byte = [0];
             Ok(match self.read(&mut byte) {
                 Err(_) => Next::Nothing,
-                Ok(_) if byte == [0] => Next::Last(json!(0)),
+                Ok(_) if byte == [0] => Next::Last(Box::pin(async { json!(0) })),
                 Ok(_) => Next::Message(json!(byte[0])),
             })
         }

@@ -3,8 +3,8 @@
 use cinderbox_sandbox::{Error, ErrorKind, Grants, Policy, Rule, format_size};
 use serde::{Deserialize, Serialize};
 
+use super::error::{FleetError, Result};
 use super::records::Machine;
-use crate::http::{Failure, Result};
 
 /// How the SDKs write "all traffic".
 const EVERYTHING: &str = "0.0.0.0/0";
@@ -84,7 +84,7 @@ fn check_fits(machine: Machine, largest: Machine) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Failure::invalid(format!("a sandbox may have at most {limit}, unless the server's policy raises `{key}`")))
+    Err(FleetError::Invalid(format!("a sandbox may have at most {limit}, unless the server's policy raises `{key}`")))
 }
 
 /// Each size of memory costs a template on the host's disk, so a client gets few to choose from.
@@ -97,7 +97,7 @@ impl Size {
     pub fn check_is(self, machine: Machine) -> Result<()> {
         let other_memory = |memory: u64| memory != machine.memory && rounded(memory) != machine.memory;
         match self.cpus.is_some_and(|cpus| cpus != machine.cpus) || self.memory.is_some_and(other_memory) {
-            true => Err(Failure::unsupported("changing the size of a saved sandbox")),
+            true => Err(FleetError::Unsupported("changing the size of a saved sandbox".into())),
             false => Ok(()),
         }
     }
@@ -107,7 +107,7 @@ impl Network {
     /// The hosts to which it is limited, if it is.
     fn only(&self) -> Result<Option<Vec<Rule>>> {
         if self.allow_out.len() > MAX_RULES {
-            return Err(Failure::invalid(format!("allowOut has more than {MAX_RULES} entries")));
+            return Err(FleetError::Invalid(format!("allowOut has more than {MAX_RULES} entries")));
         }
         let rules = self.allow_out.iter().map(|host| on_any_port(host)).collect::<Result<_>>()?;
         let has_everything = |list: &[String]| list.iter().any(|entry| entry == EVERYTHING);
@@ -118,9 +118,9 @@ impl Network {
         } else if is_closed {
             Ok(Some(rules))
         } else if !self.deny_out.is_empty() {
-            Err(Failure::unsupported(format_args!("a denyOut list without {EVERYTHING}")))
+            Err(FleetError::Unsupported(format!("a denyOut list without {EVERYTHING}")))
         } else if self.allow_out.iter().any(is_name) {
-            Err(Failure::invalid(format!("allowOut limits nothing unless denyOut has {EVERYTHING}; add that")))
+            Err(FleetError::Invalid(format!("allowOut limits nothing unless denyOut has {EVERYTHING}; add that")))
         } else {
             Ok(None)
         }
@@ -131,7 +131,8 @@ impl Network {
 fn on_any_port(host: &str) -> Result<Rule> {
     let is_ipv6 = host.matches(':').count() > 1 && !host.starts_with('[');
     let widened = if is_ipv6 { format!("[{host}]:*") } else { format!("{host}:*") };
-    Ok(widened.parse().or_else(|_| host.parse())?)
+    // Here the remedy is about the client's own spelling.
+    widened.parse().or_else(|_| host.parse()).map_err(|error: Error| FleetError::Invalid(error.to_string()))
 }
 
 #[cfg(test)]
@@ -139,6 +140,7 @@ mod tests {
     use cinderbox_sandbox::Secret;
 
     use super::*;
+    use crate::http::Failure;
 
     /// The rules and secrets that are granted, or the status of the refusal.
     fn narrowed(internet: Option<bool>, allow: &[&str], deny: &[&str]) -> String {
@@ -151,7 +153,7 @@ mod tests {
                 let secrets = grants.secrets.iter().map(|secret| secret.variable().into());
                 grants.allow.iter().map(ToString::to_string).chain(secrets).collect::<Vec<_>>().join(" ")
             }
-            Err(failure) => failure.status.as_str().into(),
+            Err(error) => Failure::from(error).status.as_str().into(),
         }
     }
 

@@ -10,10 +10,10 @@ use cinderbox_sandbox::{ErrorKind, Grants, Sandbox};
 use serde_json::json;
 
 use super::capacity::Lease;
+use super::error::{FleetError, Result};
 use super::records::Record;
 use super::start::{Origin, Source, UNCLAIMED_TTL};
-use super::{Fleet, Network, Size, Slot, USUAL_TIMEOUT, View, conflict, missing, too_many};
-use crate::http::{Failure, Result};
+use super::{Fleet, Network, Size, Slot, USUAL_TIMEOUT, View, missing};
 use crate::running::RunningSandbox;
 use crate::{lock, log};
 
@@ -51,7 +51,7 @@ impl Fleet {
 
     pub fn pause(&self, slot: &Slot) -> Result<()> {
         let mut turn = self.turn(slot)?;
-        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused already"))?;
+        let running = slot.running().ok_or_else(|| FleetError::Conflict("the sandbox is paused already".into()))?;
         self.save_and_remove(slot, &mut turn, running, self.room_to_save()?)
     }
 
@@ -81,7 +81,7 @@ impl Fleet {
     /// With `may_shorten` unset, a later deadline stays.
     pub fn set_timeout(&self, slot: &Slot, timeout: u32, may_shorten: bool) -> Result<()> {
         let (_turn, record) = (self.turn(slot)?, slot.record());
-        slot.running().ok_or_else(|| Failure::not_found("the sandbox is paused; connect to it first"))?;
+        slot.running().ok_or_else(|| FleetError::NotFound("the sandbox is paused; connect to it first".into()))?;
         let end_at = if may_shorten { from_now(timeout) } else { record.end_at.max(from_now(timeout)) };
         self.update(slot, Record { end_at, ..Record::clone(&record) })
     }
@@ -93,9 +93,12 @@ impl Fleet {
 
     pub fn set_network(&self, slot: &Slot, network: Network) -> Result<()> {
         let (grants, _turn, earlier) = (self.ceiling.grants(&network)?, self.turn(slot)?, slot.record());
-        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
+        let running =
+            slot.running().ok_or_else(|| FleetError::Conflict("the sandbox is paused; connect to it first".into()))?;
         if !holds_only_secrets_of(&running.sandbox, &grants) {
-            return Err(Failure::unsupported("closing the host of one of the operator's secrets in a running sandbox"));
+            return Err(FleetError::Unsupported(
+                "closing the host of one of the operator's secrets in a running sandbox".into(),
+            ));
         }
         // The record comes first, because the next server applies it.
         self.update(slot, Record { network, ..Record::clone(&earlier) })?;
@@ -122,7 +125,7 @@ impl Fleet {
 
     pub(super) fn room_to_save(&self) -> Result<Lease> {
         let full = || format!("this server keeps at most {} paused sandboxes and snapshots", self.saved.caps.guests);
-        self.saved.reserve(1, 0).and_then(|mut leases| leases.pop()).ok_or_else(|| too_many(full()))
+        self.saved.reserve(1, 0).and_then(|mut leases| leases.pop()).ok_or_else(|| FleetError::Full(full()))
     }
 
     /// If this fails, the sandbox goes on.

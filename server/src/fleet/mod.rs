@@ -4,6 +4,7 @@
 
 mod capacity;
 mod ceiling;
+mod error;
 mod lifecycle;
 mod pool;
 pub mod records;
@@ -17,16 +18,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use cinderbox_sandbox::{Error, ErrorKind, Options, Store};
-use hyper::StatusCode;
 
 use self::capacity::{Capacity, Load};
 use self::ceiling::Ceiling;
 pub use self::ceiling::{Network, Size};
+pub use self::error::FleetError;
+use self::error::Result;
 use self::pool::Pools;
 use self::records::Records;
 pub use self::slot::{Slot, View};
 use self::snapshots::Snapshot;
-use crate::http::{Failure, Result};
 use crate::{Config, lock};
 
 /// How many seconds a sandbox lives unless its client says otherwise.
@@ -94,7 +95,7 @@ impl Fleet {
         self.recover()?;
         drop(working);
         self.spawn("deadlines", Self::keep_deadlines)?;
-        while self.refill_one().map_err(|failure| Error::new(ErrorKind::Host, failure.message, ""))? {}
+        while self.refill_one().map_err(|error| Error::new(ErrorKind::Host, error, ""))? {}
         self.spawn("pools", |fleet| fleet.keep_pools())
     }
 
@@ -107,11 +108,7 @@ impl Fleet {
     /// Hold the result while changing anything, and never two at once.
     pub fn work(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let stopped = self.stopped.read().unwrap_or_else(PoisonError::into_inner);
-        if *stopped {
-            Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"))
-        } else {
-            Ok(stopped)
-        }
+        if *stopped { Err(FleetError::Stopping) } else { Ok(stopped) }
     }
 
     pub fn slot(&self, id: &str) -> Result<Arc<Slot>> {
@@ -141,14 +138,6 @@ impl Fleet {
     }
 }
 
-fn missing(id: &str) -> Failure {
-    Failure::not_found(format!("the sandbox {id:.63} was not found"))
-}
-
-fn conflict(message: impl std::fmt::Display) -> Failure {
-    Failure::new(StatusCode::CONFLICT, message)
-}
-
-fn too_many(message: impl std::fmt::Display) -> Failure {
-    Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
+fn missing(id: &str) -> FleetError {
+    FleetError::NotFound(format!("the sandbox {id:.63} was not found"))
 }

@@ -8,10 +8,10 @@ use cinderbox_sandbox::{Command, Error, ErrorKind, Grants, Sandbox, format_size}
 use serde_json::json;
 
 use super::capacity::Lease;
+use super::error::Result;
 use super::records::Defaults;
 use super::start::{BASE, Source, UNCLAIMED_TTL};
 use super::{Fleet, Size};
-use crate::http::Result;
 use crate::{lock, log};
 
 /// A refill takes CPU time, so it waits until the claim's first command has had its turn.
@@ -89,7 +89,8 @@ impl Fleet {
             let invalid = |problem: &str, remedy: &str| {
                 Error::new(ErrorKind::Invalid, format!("cannot keep a pool of {template}: {problem}"), remedy)
             };
-            let (source, defaults) = self.resolve(&template, Size::default()).map_err(|it| invalid(&it.message, ""))?;
+            let (source, defaults) =
+                self.resolve(&template, Size::default()).map_err(|it| invalid(&it.to_string(), ""))?;
             if let Some(twin) = plans.iter().find(|plan| plan.source == source) {
                 return Err(invalid(&format!("the pool of {} serves it", twin.template), "give one --pool for both"));
             }
@@ -148,7 +149,7 @@ impl Fleet {
                 match self.refill_one() {
                     Ok(true) if !lock(stock).is_drawn_on => {}
                     Ok(_) => break,
-                    Err(failure) => break log::warning("refill_failed", json!({ "message": failure.message })),
+                    Err(error) => break log::warning("refill_failed", json!({ "message": error.to_string() })),
                 }
             }
         }

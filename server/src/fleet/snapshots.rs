@@ -1,10 +1,10 @@
 //! Clients' snapshots. Each has a random name in the store, so that a client's name never touches the operator's.
 
 use super::capacity::Lease;
+use super::error::{FleetError, Result};
 use super::records::{Defaults, SnapshotRecord};
 use super::start::BASE;
-use super::{Fleet, Slot, conflict};
-use crate::http::{Failure, Result};
+use super::{Fleet, Slot};
 use crate::{credentials, lock, log};
 
 pub struct Snapshot {
@@ -17,7 +17,8 @@ impl Fleet {
     pub fn save(&self, slot: &Slot, name: Option<String>) -> Result<(String, SnapshotRecord)> {
         name.as_deref().map(|name| self.check_vacant(name)).transpose()?;
         let _turn = self.turn(slot)?;
-        let running = slot.running().ok_or_else(|| conflict("the sandbox is paused; connect to it first"))?;
+        let running =
+            slot.running().ok_or_else(|| FleetError::Conflict("the sandbox is paused; connect to it first".into()))?;
         let (room, stored) = (self.room_to_save()?, format!("api-{}", credentials::random::<10>()));
         let defaults = slot.record().defaults.clone();
         let record = SnapshotRecord { name, sandbox: slot.id.clone(), created_at: log::now(), defaults };
@@ -28,7 +29,7 @@ impl Fleet {
     }
 
     pub fn delete_snapshot(&self, id: &str) -> Result<()> {
-        let missing = || Failure::not_found(format!("the snapshot {id:.100} was not found among those of clients"));
+        let missing = || FleetError::NotFound(format!("the snapshot {id:.100} was not found among those of clients"));
         Ok(self.unshelve(&self.find_snapshot(id).ok_or_else(missing)?.0)?)
     }
 
@@ -77,10 +78,12 @@ impl Fleet {
         let allowed =
             |(index, byte): (usize, u8)| byte.is_ascii_alphanumeric() || index > 0 && b"._-:/".contains(&byte);
         if name.len() > 128 || !name.bytes().enumerate().all(allowed) {
-            return Err(Failure::invalid("a snapshot's name is a letter or digit, and up to 127 of those and ._-:/"));
+            return Err(FleetError::Invalid(
+                "a snapshot's name is a letter or digit, and up to 127 of those and ._-:/".into(),
+            ));
         }
         if name == BASE || self.store.image(name).is_ok() || self.store.snapshot(name).is_ok() {
-            return Err(conflict(format!("{name} is the name of one of the operator's templates")));
+            return Err(FleetError::Conflict(format!("{name} is the name of one of the operator's templates")));
         }
         Ok(())
     }

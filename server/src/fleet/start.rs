@@ -7,10 +7,10 @@ use cinderbox_sandbox::{ErrorKind, Grants, Sandbox, Settings, format_size};
 use serde_json::json;
 
 use super::capacity::Lease;
+use super::error::{FleetError, Result};
 use super::lifecycle::from_now;
 use super::records::{Defaults, Machine, Record};
-use super::{Fleet, Size, Slot, View, conflict, too_many};
-use crate::http::{Failure, Result};
+use super::{Fleet, Size, Slot, View};
 use crate::running::RunningSandbox;
 use crate::{credentials, lock, log};
 
@@ -39,12 +39,12 @@ impl Fleet {
             return self.create_anew(&mut record, size, timeout);
         };
         if !lock(&self.pending_keys).insert(key.clone()) {
-            return Err(conflict("a request with this idempotency key is under way"));
+            return Err(FleetError::Conflict("a request with this idempotency key is under way".into()));
         }
         let mut views = self.slots().into_iter().map(|slot| slot.view());
         let result = match views.find(|view| view.record.idempotency.as_ref().is_some_and(|used| used.0 == key)) {
             Some(view) if view.record.idempotency.as_ref().is_some_and(|used| used.1 == digest) => Ok(view),
-            Some(_) => Err(conflict("this idempotency key was used for another request")),
+            Some(_) => Err(FleetError::Conflict("this idempotency key was used for another request".into())),
             None => self.create_anew(&mut record, size, timeout),
         };
         lock(&self.pending_keys).remove(&key);
@@ -71,7 +71,7 @@ impl Fleet {
     pub fn fork(&self, slot: &Slot, count: usize, timeout: u32) -> Result<Vec<Result<View>>> {
         let _turn = self.turn(slot)?;
         let (parent, running) =
-            (slot.record(), slot.running().ok_or_else(|| conflict("a paused sandbox cannot fork"))?);
+            (slot.record(), slot.running().ok_or_else(|| FleetError::Conflict("a paused sandbox cannot fork".into()))?);
         self.ceiling.check(parent.machine)?;
         parent.auto_pause.then(|| self.room_to_save()).transpose()?;
         let leases = self.admit(count, parent.machine.memory)?;
@@ -100,7 +100,7 @@ impl Fleet {
             }
             Err(error) if !is_absent(error.kind()) => Err(error.into()),
             Err(_) if self.store.image(template).is_ok() => Ok((image(template)?, defaults)),
-            Err(_) => Err(Failure::not_found(format!(
+            Err(_) => Err(FleetError::NotFound(format!(
                 "the template {template:.100} was not found: it is neither an image nor a snapshot on this server, \
                  whose operator can add it with `cinderbox image pull`"
             ))),
@@ -119,7 +119,9 @@ impl Fleet {
                 // A pool's sandbox may have gone meanwhile.
                 return self.capacity.reserve(count, memory).ok_or_else(|| {
                     let (guests, memory) = (caps.guests, format_size(caps.memory));
-                    too_many(format!("this server runs at most {guests} sandboxes, with {memory} of memory in all"))
+                    FleetError::Full(format!(
+                        "this server runs at most {guests} sandboxes, with {memory} of memory in all"
+                    ))
                 });
             }
         }

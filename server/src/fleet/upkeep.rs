@@ -7,10 +7,10 @@ use std::time::Duration;
 use cinderbox_sandbox::{Error, ErrorKind, SandboxState};
 use serde_json::json;
 
+use super::error::Result;
 use super::lifecycle::{from_now, holds_only_secrets_of};
 use super::records::Record;
 use super::{Fleet, Slot};
-use crate::http::Result;
 use crate::{lock, log};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -49,8 +49,8 @@ impl Fleet {
             };
             lock(&self.slots).insert(id, Arc::clone(&slot));
             log::info("recovered", json!({ "sandbox": slot.id, "paused": slot.running().is_none() }));
-            if let Err(failure) = self.bring_under_ceiling(&slot) {
-                log::warning("recovery_failed", json!({ "sandbox": slot.id, "message": failure.message }));
+            if let Err(error) = self.bring_under_ceiling(&slot) {
+                log::warning("recovery_failed", json!({ "sandbox": slot.id, "message": error.to_string() }));
             }
         }
         Ok(())
@@ -94,8 +94,8 @@ impl Fleet {
                 Some(running) => self.save_and_remove(slot, &mut turn, running, self.saved.occupy(0)),
                 None => self.remove(slot, &mut turn, "timed out"),
             };
-            if let Err(failure) = ended {
-                log::warning("timeout_failed", json!({ "sandbox": slot.id, "message": failure.message }));
+            if let Err(error) = ended {
+                log::warning("timeout_failed", json!({ "sandbox": slot.id, "message": error.to_string() }));
                 let record = Record { end_at: from_now(RETRY_AFTER), ..Record::clone(&record) };
                 slot.running().inspect(|running| drop(self.commit(&running.sandbox, &record)));
                 slot.set(record, slot.running());

@@ -61,25 +61,25 @@ pub struct List {
 
 impl Read {
     pub fn perform(&self, sandbox: &Sandbox, interest: &Interest) -> Result<CallToolResult> {
-        let (offset, mut bytes) = (self.offset.unwrap_or(0), Vec::new());
-        let mut file = sandbox.files(None).open(resolve(sandbox, &self.path))?;
-        let mut read_on = |count: usize, bytes: &mut Vec<u8>| {
+        let (files, path, offset) = (sandbox.files(None), resolve(sandbox, &self.path), self.offset.unwrap_or(0));
+        // One byte more shows whether the file goes on.
+        let read = |offset: u64, len: usize| -> Result<Vec<u8>> {
+            let (mut file, mut bytes) = (files.open_range(&path, offset, len as u64 + 1)?, Vec::new());
             interest.check()?;
-            file.by_ref().take(count as u64).read_to_end(bytes).map_err(|error| transfer_error("read", error))
+            file.read_to_end(&mut bytes).map_err(|error| transfer_error("read", error))?;
+            Ok(bytes)
         };
-        let mut skipped = 0;
-        while skipped < offset {
-            match read_on(PIECE.min(usize::try_from(offset - skipped).unwrap_or(PIECE)), &mut bytes)? {
-                0 => return Err(invalid(format!("the file has only {skipped} bytes"), "give a smaller offset")),
-                count => skipped += count as u64,
-            }
-            bytes.clear();
+        let bytes = read(offset, PIECE)?;
+        if bytes.is_empty() && offset > 0 && read(offset - 1, 0)?.is_empty() {
+            // The kernel's own files have a size of 0, whatever they hold.
+            let size = files.info(&path)?.size;
+            let size = if size > 0 { format!("only {size}") } else { format!("fewer than {offset}") };
+            return Err(invalid(format!("the file has {size} bytes"), "give a smaller offset"));
         }
-        read_on(PIECE + 1, &mut bytes)?;
         if let (Some(kind), 0, Encoding::Text) = (image_type(&bytes), offset, self.encoding) {
-            read_on(MAX_IMAGE + 1 - bytes.len(), &mut bytes)?;
-            if bytes.len() <= MAX_IMAGE {
-                return Ok(CallToolResult::success(vec![ContentBlock::image(BASE64.encode(bytes), kind)]));
+            let image = read(0, MAX_IMAGE)?;
+            if image.len() <= MAX_IMAGE {
+                return Ok(CallToolResult::success(vec![ContentBlock::image(BASE64.encode(image), kind)]));
             }
         }
 

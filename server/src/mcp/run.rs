@@ -2,12 +2,13 @@
 
 use std::io::Write;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use cinderbox_sandbox::{Command, Control, Ending, Error, ErrorKind, Report, Result, Sandbox};
+use cinderbox_sandbox::{Command, Control, Ending, ErrorKind, NetworkDenial, Report, Result, Sandbox};
 use rmcp::model::{CallToolResult, ContentBlock};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
+use serde_json::json;
 
 use super::excerpt::Excerpt;
 use super::invalid;
@@ -62,6 +63,7 @@ impl Run {
         command.timeout = Some(limit.map_or(timeout, |limit| limit.min(timeout)));
         command.workdir = self.folder.as_ref().map(|folder| sandbox.workdir().join(folder));
         command.stdin = self.stdin.is_some();
+        let began = SystemTime::now();
         let mut streams = [Excerpt::default(), Excerpt::default()];
         let mut report = self.execute(sandbox, &command, &mut streams, interest)?;
         if report.ending == Ending::NotFound {
@@ -69,23 +71,33 @@ impl Run {
             report = self.execute(sandbox, &command, &mut streams, interest)?;
         }
 
-        let message = report.message.unwrap_or_default();
-        let status = match report.ending {
-            Ending::GuestCrash | Ending::GuestShutdown | Ending::CpuTimeLimit => {
-                return Err(Error::new(ErrorKind::GuestCrash, message, ""));
+        let status = match (report.ending, report.error()) {
+            (Ending::GuestCrash | Ending::GuestShutdown | Ending::CpuTimeLimit | Ending::Failure, Some(error)) => {
+                return Err(error.clone());
             }
-            Ending::Failure => return Err(Error::new(ErrorKind::Host, message, "")),
-            _ if message.is_empty() => format!("exit status {}", report.status),
-            _ => format!("exit status {}: {message}", report.status),
+            (Ending::OutOfMemory, Some(error)) => {
+                format!("exit status {}: {}\n  only the user can give it more", report.status, error.message())
+            }
+            (_, Some(error)) => format!("exit status {}: {error}", report.status),
+            (_, None) => format!("exit status {}", report.status),
         };
-        let texts = streams.map(|stream| stream.into_text("to see them, send the output to a file"));
-        let shown = ["stdout", "stderr"].into_iter().zip(texts).filter(|(_, text)| !text.is_empty());
-        let blocks = [status].into_iter().chain(shown.map(|(name, text)| format!("{name}:\n{text}")));
-        let blocks = blocks.map(ContentBlock::text).collect();
-        Ok(match report.ending {
+        let [stdout, stderr] = streams.map(|stream| stream.into_text("to see them, send the output to a file"));
+        let network = describe_denials(&sandbox.denials_since(began).unwrap_or_default());
+        // Programs take all that follows the status of a quiet success for its output, so that gains no block.
+        let is_quiet_success = report.status == 0 && stderr.is_empty();
+        let structured = (is_quiet_success && !network.is_empty())
+            .then(|| json!({ "status": status, "stdout": stdout, "network": network }));
+        let network = if is_quiet_success { String::new() } else { network };
+        let parts = [("stdout", stdout), ("stderr", stderr), ("network", network)];
+        let shown =
+            parts.into_iter().filter(|(_, text)| !text.is_empty()).map(|(name, text)| format!("{name}:\n{text}"));
+        let blocks = [status].into_iter().chain(shown).map(ContentBlock::text).collect();
+        let mut result = match report.ending {
             Ending::Exit | Ending::Signal => CallToolResult::success(blocks),
             _ => CallToolResult::error(blocks),
-        })
+        };
+        result.structured_content = structured;
+        Ok(result)
     }
 
     fn execute(
@@ -96,7 +108,10 @@ impl Run {
         interest: &Interest,
     ) -> Result<Report> {
         interest.check()?;
-        let mut process = sandbox.exec(command)?;
+        let mut process = sandbox.exec(command).map_err(|error| match error.kind() {
+            ErrorKind::Invalid => invalid(error.message(), "check `folder`, and give binary or long data as `stdin`"),
+            _ => error,
+        })?;
         interest.follow(process.control());
         let input = process.take_input().zip(self.stdin.as_ref());
         Ok(std::thread::scope(|scope| {
@@ -107,4 +122,12 @@ impl Run {
             process.wait(stdout, stderr)
         }))
     }
+}
+
+fn describe_denials(denials: &[NetworkDenial]) -> String {
+    let mut lines: Vec<_> = denials.iter().map(ToString::to_string).collect();
+    if denials.iter().any(|denial| denial.by_policy) {
+        lines.push("Only the user can allow more. Trying again will not help.".into());
+    }
+    lines.join("\n")
 }

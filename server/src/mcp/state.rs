@@ -63,14 +63,14 @@ impl State {
             return Err(invalid(format!("there is no checkpoint {:.200}", format!("{name:?}")), remedy));
         };
         // The handle stays if the restore fails, so that no later call gets a fresh sandbox unawares.
-        sandbox.iter().try_for_each(Sandbox::remove)?;
-        *sandbox = Some(checkpoint.restore()?);
+        sandbox.iter().try_for_each(Sandbox::remove).map_err(for_the_user)?;
+        *sandbox = Some(checkpoint.restore().map_err(for_the_user)?);
         Ok(())
     }
 
     pub fn reset(&self) -> Result<()> {
         let mut held = lock(&self.held);
-        held.sandbox.take().map_or(Ok(()), |sandbox| sandbox.remove())
+        held.sandbox.take().map_or(Ok(()), |sandbox| sandbox.remove().map_err(for_the_user))
     }
 
     pub fn close(&self) -> Result<()> {
@@ -86,7 +86,7 @@ impl State {
         } else if held.is_closed {
             return Err(invalid("the server is stopping", ""));
         }
-        let sandbox = self.store.create(&self.options, &held.settings)?;
+        let sandbox = self.store.create(&self.options, &held.settings).map_err(for_the_user)?;
         // The user knows it by this name, after a reset too.
         held.settings.name = Some(sandbox.name().into());
         Ok(held.sandbox.insert(sandbox).clone())
@@ -95,10 +95,18 @@ impl State {
 
 /// The library's remedies for a lost sandbox are commands on the host, which a model cannot run.
 fn explain(sandbox: &Sandbox, error: Error) -> Error {
-    let text = error.to_string();
-    let cause = text.lines().next().unwrap_or_default();
-    match sandbox.info().state {
-        SandboxState::Running if error.kind() != ErrorKind::GuestCrash => error,
-        _ => Error::new(error.kind(), cause, START_OVER),
+    let is_lost = matches!(error.kind(), ErrorKind::GuestCrash | ErrorKind::GuestShutdown | ErrorKind::CpuTimeLimit);
+    if is_lost || sandbox.info().state != SandboxState::Running {
+        return Error::new(error.kind(), error.message(), START_OVER);
     }
+    match error.kind() {
+        ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Exists | ErrorKind::Limit => error,
+        _ => for_the_user(error),
+    }
+}
+
+/// For a failure of the host, which the model can only pass on.
+fn for_the_user(error: Error) -> Error {
+    let remedy = error.remedy().map(|remedy| format!(", who may need to: {remedy}")).unwrap_or_default();
+    Error::new(error.kind(), error.message(), format!("no tool can mend this; tell the user{remedy}"))
 }

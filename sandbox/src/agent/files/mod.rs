@@ -3,11 +3,13 @@
 mod contents;
 mod watcher;
 
+use std::fmt;
+use std::io::{Read, Take};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cinderbox_protocol::{FileAction, FileFacts, Reply, Request};
+use cinderbox_protocol::{Failure, FileAction, FileFacts, Reply, Request};
 
 use super::{Connection, Frame, Transport};
 use crate::base::{Error, Result, path_from_bytes, to_bytes};
@@ -35,27 +37,35 @@ pub struct Files {
 pub struct FileInfo {
     /// The absolute path in the guest.
     pub path: PathBuf,
+    /// Its type.
     pub kind: FileKind,
+    /// In bytes.
     pub size: u64,
     /// The permission bits.
     pub mode: u32,
     /// A name, or else a number.
     pub owner: String,
+    /// A name, or else a number.
     pub group: String,
+    /// When its contents last changed.
     pub modified: SystemTime,
     /// Present if the entry is a symlink.
     pub link_target: Option<PathBuf>,
 }
 
+/// The type of a [`FileInfo`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
+    /// A regular file.
     File,
+    /// A directory.
     Folder,
     /// A device, a FIFO, a socket, or a symlink that leads nowhere.
     Other,
 }
 
 impl Files {
+    /// Describes one entry.
     pub fn info(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
         expect_info(&mut self.ask(path, FileAction::Describe)?)
     }
@@ -72,6 +82,18 @@ impl Files {
     /// Opens a regular file for reading.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<FileReader> {
         self.confirmed(path, FileAction::Read).map(FileReader::new)
+    }
+
+    /// Opens at most `len` bytes of a regular file, from `offset` on. There are none past its end.
+    pub fn open_range(&self, path: impl AsRef<Path>, offset: u64, len: u64) -> Result<Take<FileReader>> {
+        let mut connection = self.ask(&path, FileAction::ReadRange { offset, len })?;
+        let reader = match connection.frame()? {
+            Frame::Reply(Reply::Done) => FileReader::new(connection),
+            // An older agent can only begin at the beginning.
+            Frame::Reply(Reply::Failed { kind: Failure::Unsupported, .. }) => self.open(path)?.skipping(offset),
+            other => return Err(connection.error_for(other)),
+        };
+        Ok(reader.take(len))
     }
 
     /// Begins to write a regular file. One that is there keeps its mode and links, and to overwrite it takes room
@@ -108,6 +130,12 @@ impl Files {
     fn ask(&self, path: impl AsRef<Path>, action: FileAction) -> Result<Connection> {
         let request = Request::Files { user: self.user.clone(), path: to_bytes(checked(path.as_ref())?), action };
         Connection::request(&self.transport, request)
+    }
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Files").field("user", &self.user).finish_non_exhaustive()
     }
 }
 

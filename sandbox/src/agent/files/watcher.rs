@@ -11,13 +11,16 @@ use crate::base::{Result, path_from_bytes};
 
 /// Watches a folder until it is dropped. Forks and snapshots do not inherit it. It fails if some 16,000 events
 /// pile up in the guest. An event loop can wait for its descriptor to become readable.
+#[derive(Debug)]
 pub struct Watcher(pub(super) Connection);
 
+/// One change that a [`Watcher`] has seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FileEvent {
     /// Relative to the watched folder, which is `.` itself.
     pub name: PathBuf,
+    /// What happened to the entry.
     pub kind: FileEventKind,
     /// The entry a moment later, if it was still there.
     pub info: Option<FileInfo>,

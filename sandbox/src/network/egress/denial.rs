@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use crate::audit::{Event, Text};
 use crate::base::one_line;
+use crate::types::NetworkDenial;
 use crate::types::policy::{Name, Target};
 
 /// It displays as one line that is safe to print, with the remedy.
@@ -64,6 +65,21 @@ impl Denial {
         }
     }
 
+    /// Without what it tells of the host's own network: addresses, proxies and files.
+    pub fn redacted(&self) -> NetworkDenial {
+        let reason = match self.cause {
+            Cause::NotAllowed | Cause::Refused(_) => self.reason(),
+            Cause::Special(_) => "its address is not public".into(),
+            Cause::Failed(_) => "it is allowed, but the connection failed".into(),
+        };
+        self.with_reason(reason)
+    }
+
+    fn with_reason(&self, reason: String) -> NetworkDenial {
+        let target = self.port.map_or_else(|| self.target.to_string(), |port| self.target.with_port(port));
+        NetworkDenial { target, reason, by_policy: self.is_by_policy() }
+    }
+
     /// The cause alone, in a few words.
     pub fn reason(&self) -> String {
         match &self.cause {
@@ -76,9 +92,28 @@ impl Denial {
 
 impl Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = self.port.map_or_else(|| self.target.to_string(), |port| self.target.with_port(port));
-        let verb = if self.is_by_policy() { "denied" } else { "cannot reach" };
-        write!(f, "{verb} {place}: {}", self.reason())?;
+        self.with_reason(self.reason()).fmt(f)?;
         self.allow().map_or(Ok(()), |rule| write!(f, "; to permit it, add --allow {rule}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remote_client_hears_nothing_of_the_hosts_network() {
+        let redacted = |cause| Denial { target: Target::new("a.test").unwrap(), port: Some(443), cause }.redacted();
+        let causes = [
+            (Cause::NotAllowed, "denied a.test:443: no rule allows it"),
+            (Cause::Special([10, 1, 2, 3].into()), "denied a.test:443: its address is not public"),
+            (
+                Cause::Failed("the proxy inner.test:3128 hung up".into()),
+                "cannot reach a.test:443: it is allowed, but the connection failed",
+            ),
+        ];
+        for (cause, line) in causes {
+            assert_eq!(redacted(cause).to_string(), line);
+        }
     }
 }

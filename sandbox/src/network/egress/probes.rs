@@ -4,6 +4,7 @@ use super::Target;
 use super::inspect::{self, FirstBytes};
 use super::mask::Masker;
 
+/// The host in its normal spelling, if `text` is one.
 pub fn parse_target(text: &[u8]) -> Option<String> {
     Target::new(text).ok().map(|target| target.to_string())
 }

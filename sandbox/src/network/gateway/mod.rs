@@ -18,10 +18,10 @@ use tokio::sync::watch;
 
 use crate::agent::{Dialler, Notice};
 use crate::audit::{Event, Log, Text};
-use crate::base::{Context, Error, Result, lock, one_line};
+use crate::base::{Context, Error, Result, lock, now, one_line};
 use crate::network::egress::{Denial, Egress};
 use crate::store::Store;
-use crate::types::{Grants, Port, Rule};
+use crate::types::{Grants, NetworkDenial, Port, Rule};
 
 /// How long what a guest has sent gets to leave it when its run ends, and then to leave the host.
 pub const DRAIN_TIME: Duration = Duration::from_secs(1);
@@ -136,6 +136,11 @@ impl Gateway {
         lock(&self.notices).get(id)
     }
 
+    /// `time` is since 1970.
+    pub fn denials_since(&self, time: Duration) -> Vec<NetworkDenial> {
+        lock(&self.notices).since(time)
+    }
+
     /// The latest notices, one to a line.
     pub fn notices(&self) -> String {
         lock(&self.notices).text()
@@ -150,7 +155,9 @@ impl Gateway {
     /// Logs `denial`, and returns the id of its notice.
     fn deny(&self, denial: &Denial) -> u64 {
         self.note(|| denial.event());
-        lock(&self.notices).add(Notice { host: denial.target.to_string(), text: denial.to_string() })
+        let mut notices = lock(&self.notices);
+        notices.add_recent(now(), denial.redacted());
+        notices.add(Notice { host: denial.target.to_string(), text: denial.to_string() })
     }
 
     fn fail(&self, cause: &str) {

@@ -1,8 +1,11 @@
 //! The denials that a gateway remembers.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use crate::agent::Notice;
+use crate::agent::denials::MAX_HOSTS_SHOWN;
+use crate::types::NetworkDenial;
 
 const MAX_KEPT: usize = 256;
 
@@ -10,6 +13,8 @@ const MAX_KEPT: usize = 256;
 #[derive(Default)]
 pub struct Notices {
     kept: VecDeque<(u64, Notice)>,
+    /// Each with when it last happened, and in that order.
+    recent: VecDeque<(Duration, NetworkDenial)>,
 }
 
 impl Notices {
@@ -25,6 +30,19 @@ impl Notices {
         id
     }
 
+    pub fn add_recent(&mut self, time: Duration, denial: NetworkDenial) {
+        self.recent.retain(|(_, kept)| *kept != denial);
+        if self.recent.len() == MAX_KEPT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((time, denial));
+    }
+
+    pub fn since(&self, time: Duration) -> Vec<NetworkDenial> {
+        let recent = self.recent.iter().filter(|(happened, _)| *happened >= time);
+        recent.take(MAX_HOSTS_SHOWN).map(|(_, denial)| denial.clone()).collect()
+    }
+
     pub fn get(&self, id: u64) -> Option<Notice> {
         self.kept.iter().find(|(kept, _)| *kept == id).map(|(_, notice)| notice.clone())
     }
@@ -37,7 +55,18 @@ impl Notices {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::agent::denials::{DenialListener, MAX_HOSTS_SHOWN};
+    use crate::agent::denials::DenialListener;
+
+    #[test]
+    fn a_denial_that_happens_again_counts_again() {
+        let denial = |host: u64| NetworkDenial { target: host.to_string(), reason: String::new(), by_policy: true };
+        let mut notices = Notices::default();
+        for (time, host) in (0..1000).zip(0..).chain([(2000, 999), (2001, 999), (2002, 5)]) {
+            notices.add_recent(Duration::from_secs(time), denial(host));
+        }
+        assert_eq!(notices.since(Duration::from_secs(2000)), [denial(999), denial(5)]);
+        assert_eq!((notices.recent.len(), notices.since(Duration::ZERO).len()), (MAX_KEPT, MAX_HOSTS_SHOWN));
+    }
 
     #[test]
     fn a_flood_is_told_once_for_each_host_and_within_bounds() {

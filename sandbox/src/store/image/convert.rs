@@ -34,6 +34,7 @@ pub struct ImageOptions {
 pub struct ImageProgress {
     /// Stays 0 for an import.
     pub downloaded_bytes: u64,
+    /// How much has been converted, counted like `total_bytes`.
     pub converted_bytes: u64,
     /// Stays 0 but for a push, which first converts and then uploads.
     pub uploaded_bytes: u64,

@@ -11,6 +11,7 @@ use super::INFO_FILE;
 use crate::base::{Context, ErrorKind, Result, one_line};
 use crate::store::{Store, entries};
 
+/// An image in the store.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ImageInfo {

@@ -16,13 +16,19 @@ const KEYS: &str = "allow, secrets, ports, workspace, cpus, memory, disk, pids, 
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Policy {
+    /// What a sandbox may reach.
     pub grants: Grants,
+    /// As [`Options::cpus`](field@Options::cpus).
     pub cpus: Option<u8>,
+    /// As [`Options::memory`](field@Options::memory).
     pub memory: Option<u64>,
+    /// As [`Options::disk`](field@Options::disk).
     pub disk: Option<u64>,
+    /// As [`Options::pids`](field@Options::pids).
     pub pids: Option<u32>,
+    /// As [`Options::cpu_time`](field@Options::cpu_time).
     pub cpu_time: Option<Duration>,
-    /// For each command, as [`Command::timeout`](crate::Command::timeout).
+    /// For each command, as [`Command::timeout`](field@crate::Command::timeout).
     pub timeout: Option<Duration>,
 }
 

@@ -60,6 +60,7 @@ impl Grants {
 #[derive(Clone, Debug, Default, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct GrantsInfo {
+    /// The rules for the hosts that it may connect to.
     #[n(0)]
     pub allow: Vec<String>,
     /// Each is `VAR@HOST:PORT`, without its value.
@@ -68,6 +69,7 @@ pub struct GrantsInfo {
     /// Each is `HOSTPORT:PORT`, with the host's port as it was chosen.
     #[n(2)]
     pub ports: Vec<String>,
+    /// The host's folder that was copied in.
     #[n(3)]
     pub workspace: Option<String>,
 }

@@ -12,10 +12,12 @@ use crate::base::{Error, Result};
 pub struct Port {
     /// 0 asks for any free port.
     pub host: u16,
+    /// The port on which the guest's server listens.
     pub guest: u16,
 }
 
 impl Port {
+    /// Joins the host's port `host` to the guest's port `guest`.
     pub fn new(host: u16, guest: u16) -> Self {
         Self { host, guest }
     }

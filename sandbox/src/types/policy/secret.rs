@@ -54,6 +54,7 @@ impl Secret {
         Err(Error::invalid(format!("the secret {variable} {problem} in cinderbox's environment"), remedy))
     }
 
+    /// The name of the variable that holds the placeholder in the guest.
     pub fn variable(&self) -> &str {
         &self.variable
     }
