@@ -10,6 +10,7 @@ mod default_image;
 mod disks;
 mod endings;
 mod freshness;
+mod guides;
 mod harness;
 mod hosts;
 mod image_trees;
