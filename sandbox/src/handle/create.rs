@@ -12,6 +12,7 @@ use crate::audit::Log;
 use crate::base::{Error, ErrorKind, Result, now, random, random_name, to_bytes};
 use crate::instance::{Resolved, Resolver};
 use crate::network::egress::Egress;
+use crate::network::variables;
 use crate::store::staging::Staging;
 use crate::store::{Store, check_name, link};
 use crate::supervisor::folder::Folder;
@@ -19,7 +20,7 @@ use crate::supervisor::wire::{Answer, HostId, Plan, Record, Terms};
 use crate::types::policy::keeping_placeholders;
 use crate::types::{Command, Grants, Limits, Options, Settings};
 use crate::vm::Source;
-use crate::{network, workspace};
+use crate::workspace;
 
 /// A save or an import that fills the host's disk frees it again, and must not take its neighbours' work with it.
 const WAIT_FOR_SPACE: Duration = Duration::from_secs(60);
@@ -54,8 +55,7 @@ impl Store {
         let mut grants = options.grants.clone();
         // The supervisor only shows it, and its encoding takes only UTF-8.
         grants.workspace = workspace.as_ref().map(|path| String::from_utf8_lossy(path).into_owned().into());
-        let for_secrets =
-            if grants.secrets.is_empty() { Vec::new() } else { network::variables(&Egress::new(self, &grants)?) };
+        let for_secrets = if grants.secrets.is_empty() { Vec::new() } else { variables(&Egress::new(self, &grants)?) };
         let in_workspace = workspace.as_ref().map(|_| to_bytes(workspace::GUEST_PATH));
         let terms = Terms {
             env: keeping_placeholders(for_secrets.iter().chain(&settings.env))
