@@ -62,12 +62,19 @@ impl Failure {
 
     /// The form of the control API and of `/files`.
     pub fn reply(&self) -> Reply {
-        json(self.status, &json!({ "code": self.status.as_u16(), "message": self.message }))
+        self.reply_with(self.status.as_u16().into())
     }
 
     /// The form of a Connect call that fails before its stream begins.
     pub fn connect_reply(&self) -> Reply {
-        json(self.status, &json!({ "code": self.connect_code(), "message": self.message }))
+        self.reply_with(self.connect_code().into())
+    }
+
+    /// The reply carries the failure to the request's line in the log.
+    fn reply_with(&self, code: serde_json::Value) -> Reply {
+        let mut reply = json(self.status, &json!({ "code": code, "message": self.message }));
+        reply.extensions_mut().insert(self.clone());
+        reply
     }
 
     pub fn connect_code(&self) -> &'static str {

@@ -81,7 +81,6 @@ impl Client {
         // Others' messages may repeat what the client sent.
         let trouble = result.as_ref().err().filter(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
         let trouble = trouble.map(|failure| failure.message.clone());
-        let remedy = result.as_ref().err().and_then(|failure| failure.remedy.clone());
         let is_call = api == "sandbox" && uri.path().contains('.');
         let reply = result.unwrap_or_else(|failure| if is_call { failure.connect_reply() } else { failure.reply() });
 
@@ -97,8 +96,8 @@ impl Client {
                 "microseconds": u64::try_from(time.as_micros()).unwrap_or(u64::MAX),
                 "message": trouble,
             });
-            if let Some(remedy) = remedy {
-                fields["remedy"] = remedy.into();
+            if let Some(Failure { remedy: Some(remedy), .. }) = reply.extensions().get() {
+                fields["remedy"] = remedy.as_str().into();
             }
             if trouble.is_some() { log::warning("request", fields) } else { log::info("request", fields) }
         }

@@ -10,7 +10,7 @@ pub const MAX_QUESTION: usize = 512;
 /// No question has this id, so to refuse it only passes a notice on.
 pub const NO_QUESTION: u64 = 0;
 
-/// The file in which the guest's TLS clients find the image's authorities, and that of [`Granted`].
+/// The file in which the guest's TLS clients find the image's CAs, and that of [`Granted`].
 pub const TRUST_BUNDLE: &str = "/dev/cinderbox-ca.pem";
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -33,5 +33,5 @@ pub enum Question {
 pub struct Granted {
     /// A certificate in PEM for the [`TRUST_BUNDLE`]. An empty one only prepares the file.
     #[n(0)]
-    pub authority: Option<Bytes>,
+    pub ca_pem: Option<Bytes>,
 }

@@ -30,14 +30,14 @@ impl Scene {
 
     /// Also checks that nothing outside has changed.
     fn receive(&self, name: Option<&str>, mut stream: impl Read) -> tree::Result<Summary> {
-        let witness = || {
+        let state_outside = || {
             ["", "outside", "outside/precious"]
                 .map(|path| self.at(path).metadata().unwrap())
                 .map(|metadata| (metadata.modified().unwrap(), metadata.permissions()))
         };
-        let (before, path, trust) = (witness(), self.at("dst"), Trust::None { limit: LIMIT });
+        let (before, path, trust) = (state_outside(), self.at("dst"), Trust::None { limit: LIMIT });
         let outcome = tree::receive(&mut stream, &Destination { path: &path, name: name.map(str::as_bytes), trust });
-        assert_eq!(witness(), before);
+        assert_eq!(state_outside(), before);
         assert_eq!([self.list(""), self.list("outside")], ["dst outside", "precious"]);
         assert_eq!(fs::read(self.at("outside/precious")).unwrap(), b"old");
         outcome

@@ -115,7 +115,7 @@ fn the_headers_of_raw_frames_are_as_recorded() {
 
 #[test]
 fn the_messages_for_the_network_and_workspaces_are_as_recorded() {
-    let network = Some(Granted { authority: Some(bytes(b"A")) });
+    let network = Some(Granted { ca_pem: Some(bytes(b"A")) });
     let requests = [
         Request::Wake(Wake { time_ns: 1, entropy: bytes(b""), hostname: String::new(), max_processes: None, network }),
         Request::Network,

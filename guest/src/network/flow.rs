@@ -60,8 +60,14 @@ pub enum Progress {
 
 impl Flow {
     pub fn from_client(tcp: OwnedFd) -> Self {
-        let (to_host, to_guest) = Default::default();
-        Self { tcp, host: None, server: None, to_host, to_guest, max_splice: PIPE_SIZE }
+        Self {
+            tcp,
+            host: None,
+            server: None,
+            to_host: Default::default(),
+            to_guest: Default::default(),
+            max_splice: PIPE_SIZE,
+        }
     }
 
     /// Connects to `port` on the guest's loopback, by IPv4 or else by IPv6.

@@ -1,4 +1,4 @@
-//! The file through which TLS clients trust the host's authority, beside those of the image.
+//! The file through which TLS clients trust the host's CA, beside those of the image.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -19,22 +19,22 @@ const MAX_BUNDLE: u64 = 2 << 20;
 pub struct Trust {
     /// The file, and the length of the image's part. A template has it ready, so a start only appends.
     bundle: Option<(File, u64)>,
-    has_authority: bool,
+    has_ca: bool,
 }
 
 impl Trust {
     /// Replaces the host's part of the bundle.
-    pub fn set(&mut self, authority: Option<&[u8]>) -> io::Result<()> {
-        if let (Some((file, len)), true) = (&self.bundle, std::mem::take(&mut self.has_authority)) {
+    pub fn set(&mut self, ca_pem: Option<&[u8]>) -> io::Result<()> {
+        if let (Some((file, len)), true) = (&self.bundle, std::mem::take(&mut self.has_ca)) {
             file.set_len(*len)?;
         }
-        let Some(authority) = authority else { return Ok(()) };
+        let Some(ca_pem) = ca_pem else { return Ok(()) };
         let (file, len) = match &mut self.bundle {
             Some(bundle) => bundle,
             none => none.insert(copy_the_images()?),
         };
-        self.has_authority = !authority.is_empty();
-        file.write_all_at(authority, *len)
+        self.has_ca = !ca_pem.is_empty();
+        file.write_all_at(ca_pem, *len)
     }
 }
 

@@ -23,8 +23,8 @@ impl Server {
             (Err(error), Some(_)) => return Err(unavailable(error)),
             (Err(_), None) => {}
         }
-        let authority = granted.and_then(|granted| granted.authority.as_deref());
-        self.trust.set(authority.map(Vec::as_slice)).or_cannot("write the bundle of certificate authorities")
+        let ca_pem = granted.and_then(|granted| granted.ca_pem.as_deref());
+        self.trust.set(ca_pem.map(Vec::as_slice)).or_cannot("write the bundle of certificate authorities")
     }
 
     pub(super) fn reach(&mut self, port: u16) -> Result<Purpose> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cinderbox_protocol::{JobAction, Reply, Request};
 
 use super::execution::{Event, Execution};
+use super::transport::blame_guest;
 use super::{Connection, ExitCallback, Frame, Transport};
 use crate::base::{Error, ErrorKind, Result};
 use crate::types::{Report, TerminalSize};
@@ -136,7 +137,8 @@ impl Follower {
 
     /// Waits for the next event, for as long as it takes.
     pub fn wait(&mut self) -> Result<JobEvent> {
-        let event = self.execution.wait().map_err(|symptom| self.execution.connection.explain(&symptom))?;
+        let event =
+            self.execution.wait().map_err(|symptom| blame_guest(&symptom, self.execution.transport.timeout()))?;
         Ok(self.deliver(event))
     }
 

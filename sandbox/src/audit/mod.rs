@@ -78,7 +78,9 @@ impl Audit {
         }
         let trouble = outcome.as_ref().and_then(|it| trouble(Reason::of_ending(it.ending), it.message.clone()));
         self.log.note(&Event::CommandEnd { command, outcome, caught_up });
-        trouble.inspect(|event| self.log.note(event));
+        if let Some(event) = trouble {
+            self.log.note(&event);
+        }
     }
 
     /// Ends the log, and gives `report` as the ending of every command that still runs.

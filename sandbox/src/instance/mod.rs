@@ -6,6 +6,7 @@
 
 mod resolve;
 mod run;
+mod teardown;
 pub mod template;
 
 use std::fs::File;

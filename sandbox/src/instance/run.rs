@@ -8,27 +8,15 @@ use std::time::{Duration, Instant};
 
 use cinderbox_snapshot::WorkingSet;
 
+use super::teardown::Teardown;
 use super::{Instance, Resolved, Resolver, Spec, WorkspaceSpec};
-use crate::agent::{ExitCallback, Process};
-use crate::audit::{Audit, Event, Lineage, Log, Reason};
-use crate::base::{Error, ErrorKind, Result};
+use crate::agent::Process;
+use crate::audit::{Audit, Lineage, Log};
+use crate::base::Result;
 use crate::store::Store;
-use crate::types::{Command, Diagnostics, Moment, Options, Phases, Report, Trace};
+use crate::types::{Command, Diagnostics, Moment, Options, Phases};
 use crate::vm::Source;
 use crate::workspace;
-
-/// A second Ctrl-C that was meant for the command must not cost its changes, which are usually read by then.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
-
-/// Ends the sandbox when its command has ended, or has been dropped.
-struct Teardown {
-    instance: Arc<Instance>,
-    applies: bool,
-    /// Those before the command's.
-    phases: Phases,
-    started: Instant,
-    traced_from: Option<Moment>,
-}
 
 impl Store {
     /// Starts `command` in a fresh sandbox, which ends when the process has been waited for or is dropped.
@@ -81,39 +69,4 @@ fn working_set(source: &Source, program: Option<&OsString>) -> WorkingSet {
     let program = program.and_then(|path| Path::new(path).file_name()).map(OsStr::as_bytes);
     let sets = &source.machine().1.working_sets;
     sets.iter().find(|set| Some(set.program.as_bytes()) == program).or(sets.first()).cloned().unwrap_or_default()
-}
-
-impl ExitCallback for Teardown {
-    fn on_exit(&self, report: &mut Report, has_unsent: bool) {
-        let Instance { vm, workspace, audit, .. } = &*self.instance;
-        self.instance.close_network(has_unsent);
-        report.start = Some(vm.origin);
-        report.phases = Phases { command: self.started.elapsed(), ..self.phases };
-        report.trace = self.traced_from.map(|from| Trace::new(from, report.phases, vm.monitor.measurements()).into());
-        report.host = vm.monitor.usage();
-        if let Some(workspace) = workspace.as_ref().filter(|_| self.applies) {
-            workspace.apply_or_save(vm.clone(), report);
-        }
-        let reason = Reason::of_ending(report.ending);
-        let mut caught_up = false;
-        if let Some(audit) = audit {
-            if let Some(applied) = report.apply.as_deref() {
-                audit.log().note(&Event::Apply(applied.clone()));
-            }
-            caught_up = reason == Reason::Finished && audit.catch_up();
-        }
-        self.instance.end(reason, Some(report), caught_up);
-    }
-
-    fn interrupt(&self) {
-        if self.instance.workspace.as_ref().is_some_and(|workspace| workspace.is_fetching_after(LAST_CHANCE)) {
-            self.instance.vm.monitor.end(Error::new(ErrorKind::Limit, "a signal came while they were read", ""));
-        }
-    }
-}
-
-impl Drop for Teardown {
-    fn drop(&mut self) {
-        self.instance.end(Reason::Abandoned, None, false);
-    }
 }

@@ -104,7 +104,7 @@ impl<'a> Template<'a> {
         self.options.progress("building the template: warming it");
         // With the CA bundle ready, a start with secrets only appends to it. Not every kernel has a network, so any
         // answer will do.
-        connection.send(&[wake_request(HOSTNAME, None, Some(Granted { authority: Some(Vec::new().into()) }))])?;
+        connection.send(&[wake_request(HOSTNAME, None, Some(Granted { ca_pem: Some(Vec::new().into()) }))])?;
         connection.frame()?;
         drop(connection);
         let mut programs = Vec::new();

@@ -81,7 +81,8 @@ fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Resul
             let (count, timeout) = parse::<Fork>(body)?.into_wishes()?;
             let forks = fleet.fork(slot, count, timeout)?.into_iter().map(|fork| match fork.map_err(Failure::from) {
                 Ok(view) => json!({ "sandbox": views::access(&view) }),
-                Err(Failure { status, message, .. }) => {
+                Err(Failure { status, message, remedy }) => {
+                    crate::log::warning("fork_failed", json!({ "message": message, "remedy": remedy }));
                     json!({ "error": { "code": status.as_u16(), "message": message } })
                 }
             });

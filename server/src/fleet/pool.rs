@@ -78,7 +78,10 @@ impl Pools {
         let member = choose(&mut stock);
         stock.is_drawn_on |= member.is_some();
         drop(stock);
-        member.inspect(|_| self.changed.notify_all())
+        if member.is_some() {
+            self.changed.notify_all();
+        }
+        member
     }
 }
 
@@ -135,7 +138,9 @@ impl Fleet {
     /// Removes a member of the fullest pool. False if all are empty.
     pub(super) fn evict(&self) -> bool {
         let member = self.pools.take(|stock| stock.members.iter_mut().max_by_key(|members| members.len())?.pop_front());
-        member.inspect(|member| self.discard(&member.sandbox)).is_some()
+        let Some(member) = member else { return false };
+        self.discard(&member.sandbox);
+        true
     }
 
     pub(super) fn keep_pools(&self) {
@@ -162,7 +167,9 @@ impl Fleet {
         let stale = self.pools.take(|stock| {
             stock.members.iter_mut().find_map(|members| members.remove(members.iter().position(is_stale)?))
         });
-        stale.inspect(|member| self.discard(&member.sandbox));
+        if let Some(member) = stale {
+            self.discard(&member.sandbox);
+        }
     }
 
     /// Starts one member. False if no pool both lacks one and has room for it.

@@ -97,7 +97,9 @@ impl Fleet {
             if let Err(error) = ended {
                 log::warning("timeout_failed", json!({ "sandbox": slot.id, "message": error.to_string() }));
                 let record = Record { end_at: from_now(RETRY_AFTER), ..Record::clone(&record) };
-                slot.running().inspect(|running| drop(self.commit(&running.sandbox, &record)));
+                if let Some(running) = slot.running() {
+                    let _ = self.commit(&running.sandbox, &record);
+                }
                 slot.set(record, slot.running());
             }
         }

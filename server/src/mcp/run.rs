@@ -36,7 +36,9 @@ pub struct Interest(Mutex<(bool, Option<Control>)>);
 impl Interest {
     pub fn cancel(&self) {
         let control = std::mem::replace(&mut *lock(&self.0), (true, None)).1;
-        control.inspect(|control| control.kill());
+        if let Some(control) = control {
+            control.kill();
+        }
     }
 
     pub fn check(&self) -> Result<()> {

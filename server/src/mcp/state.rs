@@ -97,7 +97,8 @@ impl State {
 fn explain(sandbox: &Sandbox, error: Error) -> Error {
     let is_lost = matches!(error.kind(), ErrorKind::GuestCrash | ErrorKind::GuestShutdown | ErrorKind::CpuTimeLimit);
     if is_lost || sandbox.info().state != SandboxState::Running {
-        return Error::new(error.kind(), error.message(), START_OVER);
+        // The rest is the guest's console, which every later call would repeat.
+        return Error::new(error.kind(), error.message().lines().next().unwrap_or_default(), START_OVER);
     }
     match error.kind() {
         ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Exists | ErrorKind::Limit => error,

@@ -54,7 +54,7 @@ impl Registry {
             let message = format!("the connection to {host} stalled for {:?}", self.settings.timeout);
             Failure::passing(message, "check the network and HTTPS_PROXY, and try again")
         } else if is_about_certificate(error) {
-            let remedy = "install the host's CA certificates, or set SSL_CERT_FILE to the registry's authority";
+            let remedy = "install the host's CA certificates, or set SSL_CERT_FILE to the registry's CA";
             permanent(format!("cannot trust {host}: {cause}"), remedy)
         } else if error.is_builder() {
             permanent(format!("cannot follow {host}: {cause}"), "check the registry's set-up")

@@ -79,9 +79,9 @@ impl Verifier {
         let name = ServerName::try_from(host.to_string()).map_err(|error| error.to_string())?;
         let stream = self.0.connect(name, stream).await.map_err(|error| {
             match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(problem)) => format!(
-                    "the certificate of {host} is not trusted ({problem}); for a private authority, set SSL_CERT_FILE"
-                ),
+                Some(rustls::Error::InvalidCertificate(problem)) => {
+                    format!("the certificate of {host} is not trusted ({problem}); for a private CA, set SSL_CERT_FILE")
+                }
                 _ => format!("TLS with {host} failed: {}", describe(&error)),
             }
         })?;

@@ -111,8 +111,8 @@ impl Gateway {
     /// What the guest is told as it wakes.
     pub fn granted(&self) -> Option<Granted> {
         let state = lock(&self.state);
-        let authority = state.egress.as_ref().and_then(|egress| egress.ca_pem());
-        state.grants.wants_network().then(|| Granted { authority: authority.map(|pem| pem.as_bytes().to_vec().into()) })
+        let ca_pem = state.egress.as_ref().and_then(|egress| egress.ca_pem());
+        state.grants.wants_network().then(|| Granted { ca_pem: ca_pem.map(|pem| pem.as_bytes().to_vec().into()) })
     }
 
     pub fn variables(&self) -> Vec<(OsString, OsString)> {
