@@ -29,7 +29,7 @@ image_needs=(mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gp
 test_needs=(
   e2fsck:e2fsprogs fsck.erofs:erofs-utils umoci:umoci skopeo:skopeo docker-registry:docker-registry
   htpasswd:apache2-utils openssl:openssl zstd:zstd setpriv:util-linux musl-gcc:musl-tools python3:python3 pgrep:procps
-  git:git
+  git:git git-lfs:git-lfs
 )
 emulator_needs=(
   qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs

@@ -30,9 +30,9 @@ pub enum Action {
     /// Copy files into or out of a sandbox
     Cp(copy::Arguments),
     /// Print what a sandbox changed in its workspace, as a patch
-    Diff { name: String },
+    Diff(crate::workspace::Diff),
     /// Make those changes in the workspace's folder
-    Apply { name: String },
+    Apply(crate::workspace::Apply),
     /// Start copies of a running sandbox, and print their names
     Fork {
         name: String,
@@ -68,7 +68,7 @@ pub enum Action {
     /// Save sandboxes, and manage what was saved
     #[command(subcommand)]
     Snapshot(snapshots::Action),
-    /// Pull, import, list and remove images
+    /// Pull, import, list, verify and remove images
     #[command(subcommand)]
     Image(images::Action),
     /// Serve sandboxes over HTTP, to E2B's SDKs

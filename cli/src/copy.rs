@@ -1,6 +1,7 @@
 //! `cinderbox cp`.
 
 use std::ffi::{OsStr, OsString};
+use std::io::{self, BufWriter, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use crate::output;
 const RULES: &str = "\
 One side is NAME:PATH, where a relative PATH starts at the sandbox's working folder.
 Write a local path that contains a colon as ./a:b.
+A local side of - is a tar archive on standard input or output.
 
 If DST is a folder, the copy goes inside it; SRC/. copies only the contents. Otherwise the
 copy is named DST, whose parent must exist. Folders are merged and files are replaced.
@@ -33,7 +35,16 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let invalid = |problem, remedy| Err(Error::new(ErrorKind::Invalid, problem, remedy));
+    let dash = Path::new("-");
     let copied = match (split(&arguments.source), split(&arguments.destination)) {
+        ((None, from), (Some(name), to)) if from == dash => match io::stdin().is_terminal() {
+            true => invalid("an archive cannot come from a terminal", "pipe a tar archive in, or name a file"),
+            false => Store::open()?.sandbox(&name)?.copy_in_from_tar(io::stdin().lock(), to),
+        },
+        ((Some(name), from), (None, to)) if to == dash => match io::stdout().is_terminal() {
+            true => invalid("an archive is not for a terminal", "redirect it, or name a file"),
+            false => Store::open()?.sandbox(&name)?.copy_out_as_tar(from, BufWriter::new(io::stdout().lock())),
+        },
         ((None, from), (Some(name), to)) => Store::open()?.sandbox(&name)?.copy_in(from, to),
         ((Some(name), from), (None, to)) => Store::open()?.sandbox(&name)?.copy_out(from, to),
         ((None, _), (None, _)) => invalid("neither path is in a sandbox", "write one of them as NAME:PATH"),

@@ -27,6 +27,12 @@ pub enum Action {
     /// List images, and the disk space that they use
     #[command(alias = "list")]
     Ls(Format),
+    /// Check images against their checksums, and remove damaged templates
+    Verify {
+        /// [default: all, and the guest kernel]
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+    },
     /// Remove images and their templates; sandboxes and snapshots stay whole
     Rm {
         #[arg(required = true, value_name = "NAME")]
@@ -50,9 +56,23 @@ pub fn perform(action: Action) -> Result<u8> {
         }
         Action::Import { path, name } => store_one(|options| store.import_image(&path, &name, &options))?,
         Action::Ls(format) => list(&store, format)?,
+        Action::Verify { names } => return verify(&store, names),
         Action::Rm { names } => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
     }
     Ok(0)
+}
+
+fn verify(store: &Store, mut names: Vec<String>) -> Result<u8> {
+    let mut status = 0;
+    if names.is_empty() {
+        names = store.images()?.into_iter().map(|image| image.name).collect();
+        status = store.verify_kernel().map_err(output::complain).map_or(crate::FAILURE, |()| 0);
+    }
+    let verify = |name: &str| match store.verify_image(name)? {
+        0 => output::print(format_args!("{name}: ok")),
+        count => output::print(format_args!("{name}: ok; damaged templates removed: {count}")),
+    };
+    Ok(status.max(crate::for_each(&names, verify)))
 }
 
 /// Does `work`, with a spinner until it makes progress, and then prints the image's name.

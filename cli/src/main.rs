@@ -12,6 +12,7 @@ mod manuals;
 mod mcp;
 mod output;
 mod policy;
+mod record;
 mod run;
 mod sandboxes;
 mod serve;
@@ -58,8 +59,8 @@ fn perform(action: Action) -> Result<u8> {
         Action::Exec(arguments) => run::exec(*arguments),
         Action::Create(arguments) => sandboxes::create(*arguments).map(|()| 0),
         Action::Cp(arguments) => copy::run(&arguments).map(|()| 0),
-        Action::Diff { name } => workspace::diff(&name),
-        Action::Apply { name } => workspace::apply(&name),
+        Action::Diff(arguments) => workspace::diff(&arguments),
+        Action::Apply(arguments) => workspace::apply(arguments),
         Action::Fork { name, count } => sandboxes::fork(&name, count).map(|()| 0),
         Action::Ls(format) => sandboxes::list(format).map(|()| 0),
         Action::Inspect { name, .. } => output::print_json(&Store::open()?.sandbox(&name)?.info()).map(|()| 0),

@@ -16,14 +16,18 @@ pub struct Arguments {
     /// The longest time that the model may give a command
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     timeout: Option<Duration>,
+    /// When the client closes, apply the workspace's changes instead of saving them
+    #[arg(long)]
+    apply: bool,
     #[command(flatten)]
     start: Start,
     #[command(flatten)]
     environment: Environment,
 }
 
-pub fn run(Arguments { name, timeout, start, environment }: Arguments) -> Result<()> {
+pub fn run(Arguments { name, timeout, apply, start, environment }: Arguments) -> Result<()> {
     let ((mut options, from_policy), defaults) = (start.options()?, environment.command(Vec::new())?);
+    options.apply = apply;
     options.on_progress(|step| output::complain(step));
     let mut settings = Settings::default();
     (settings.name, settings.env, settings.workdir) = (name, defaults.env, defaults.workdir);

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cinderbox_sandbox::{Options, Policy, Result, Secret};
+use cinderbox_sandbox::{Options, Policy, Result, Secret, printable};
 use clap::Args;
+
+use crate::output;
 
 // The values are parsed here and not by clap, whose errors would repeat a credential given by mistake.
 #[derive(Args)]
@@ -21,7 +23,7 @@ pub struct Flags {
     publish: Vec<String>,
     /// Start in a copy of this folder, at /workspace
     #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
+    workspace: Vec<PathBuf>,
     /// Read grants and limits from a TOML file; flags add to its grants and override its limits
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
@@ -34,13 +36,24 @@ impl Flags {
         grants.allow = self.allow.iter().map(|rule| rule.parse()).collect::<Result<_>>()?;
         grants.secrets = self.secret.iter().map(|grant| Secret::from_env(grant)).collect::<Result<_>>()?;
         grants.ports = self.publish.iter().map(|port| port.parse()).collect::<Result<_>>()?;
-        grants.workspace = self.workspace;
-        let mut timeout = None;
+        grants.workspace = self.workspace.last().cloned();
+        options.on_warning(|warning| output::complain(warning));
+        let (mut timeout, mut workspaces) = (None, self.workspace);
         // A later file overrides an earlier one.
         for path in self.policy.iter().rev() {
             let policy = Policy::load(path)?;
             policy.apply_to(options);
             timeout = timeout.or(policy.timeout);
+            workspaces.extend(policy.grants.workspace);
+        }
+        let real = |folder: &PathBuf| folder.canonicalize().unwrap_or_else(|_| folder.clone());
+        for dropped in
+            workspaces.iter().filter(|folder| Some(real(folder)) != options.grants.workspace.as_ref().map(real))
+        {
+            let dropped = printable(dropped.as_os_str().as_encoded_bytes());
+            output::complain(format_args!(
+                "the workspace {dropped} is ignored: a sandbox has only one, and the last --workspace wins"
+            ));
         }
         Ok(timeout)
     }

@@ -1,7 +1,6 @@
 //! `run` and `exec`: they make this process behave like the command in the guest.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -14,6 +13,7 @@ use rustix::io::Errno;
 use rustix::stdio;
 
 use crate::output::{self, Spinner};
+use crate::record::Record;
 use crate::{arguments, signals, terminal};
 
 pub fn run(arguments::Run { start, process, argv, apply, emulate, trace }: arguments::Run) -> Result<u8> {
@@ -71,28 +71,12 @@ fn reported(path: Option<&Path>, work: impl FnOnce() -> Result<Report>) -> Resul
     let file = path.map(|path| Record::create("report", path)).transpose()?;
     let report = work().unwrap_or_else(|error| Report::from(&error));
     let written = file.map(|file| file.write(&report));
-    if let Some(message) = &report.message {
+    let bundles = report.apply.as_ref().and_then(|applied| applied.describe_bundles());
+    for message in bundles.iter().chain(&report.message) {
         let _ = Stream(stdio::stderr()).write_all(format!("cinderbox: {message}\n").as_bytes());
     }
     written.transpose()?;
     Ok(report.status)
-}
-
-/// A file for JSON about a command. It is created first, so that a bad path is refused before anything has run.
-struct Record {
-    file: File,
-    action: String,
-}
-
-impl Record {
-    fn create(kind: &str, path: &Path) -> Result<Self> {
-        let action = format!("write the {kind} {}", path.display());
-        Ok(Self { file: File::create(path).map_err(|error| Error::io(&action, &error))?, action })
-    }
-
-    fn write(mut self, value: &impl serde::Serialize) -> Result<()> {
-        self.file.write_all((output::json(value) + "\n").as_bytes()).map_err(|error| Error::io(&self.action, &error))
-    }
 }
 
 /// Joins this process's streams and signals to `process`, until it ends.

@@ -59,6 +59,7 @@ pub fn remove(names: &[String], force: bool) -> Result<u8> {
 
 pub fn collect_garbage(format: Format) -> Result<()> {
     let collected = Store::open()?.collect_garbage()?;
+    collected.stuck.iter().for_each(output::complain);
     if format.json {
         return output::print_json(&collected);
     }

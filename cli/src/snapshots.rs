@@ -117,13 +117,15 @@ fn list(store: &Store, format: Format) -> Result<()> {
 /// A file appears whole or not at all, and for its owner alone: it holds the guest's memory.
 fn export(store: &Store, snap: &str, path: &Path) -> Result<()> {
     let failed = |error: io::Error| Error::io(format_args!("write {}", path.display()), &error);
-    if path == Path::new("-") {
-        return match io::stdout().is_terminal() {
-            true => {
-                Err(Error::new(ErrorKind::Invalid, "an export is not for a terminal", "redirect it, or name a file"))
-            }
-            false => store.export_snapshot(snap, io::stdout().lock()),
-        };
+    if let Some(stream) = crate::record::inherited_stream(path).transpose().map_err(failed)? {
+        if stream.is_terminal() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "an export is not for a terminal",
+                "redirect it, or name a file",
+            ));
+        }
+        return store.export_snapshot(snap, stream);
     }
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return store.export_snapshot(snap, File::options().write(true).open(path).map_err(failed)?);
@@ -148,7 +150,8 @@ fn export(store: &Store, snap: &str, path: &Path) -> Result<()> {
                 AtFlags::SYMLINK_FOLLOW,
             )?;
         }
-        fs::rename(&draft, path)
+        fs::rename(&draft, path)?;
+        File::open(path.with_file_name("."))?.sync_all()
     };
     store
         .export_snapshot(snap, &file)

@@ -5,7 +5,7 @@
 mod api;
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -230,4 +230,38 @@ fn stored_sandboxes_are_found_listed_in_pages_and_removed() {
     drop(server);
     place.file("store/server/sandboxes/i6", r#"{"version":2,"record":[]}"#);
     place.refuses(&[], "upgrade cinderbox");
+}
+
+#[test]
+fn a_log_that_nobody_reads_loses_counted_lines_and_stops_nothing() {
+    let place = Place::new();
+    let (fifo, inner) = (place.0.path().join("fifo"), place.command(&[]));
+    let mut command = Command::new("sh");
+    command
+        .args(["-ec", r#"mkfifo "$0"; exec "$@" 2<>"$0""#])
+        .arg(&fifo)
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    command.env("CINDERBOX_HOME", place.0.path().join("store")).env_remove("CINDERBOX_API_KEY");
+    let mut server = Server::start(command);
+    let route = format!("GET /{}", "x".repeat(200));
+    let flood = |server: &Server| (0..4000).for_each(|_| drop(server.send(&route, &[], b"").expect(401)));
+    flood(&server);
+    server.send("GET /health", &[], b"").expect(200);
+    let dropped = server.metric("log_lines_dropped_total");
+    assert!(dropped > 0);
+
+    let mut lines = BufReader::new(fs::File::open(fifo).unwrap()).lines();
+    let mut events = lines.by_ref().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+    assert_eq!(events.find(|line| line["event"] == "log_lines_dropped").unwrap()["count"], dropped);
+    flood(&server);
+    assert!(server.end(Signal::TERM).success());
+}
+
+#[test]
+fn a_server_sweeps_what_a_killed_one_left() {
+    let place = Place::new();
+    let leftover = place.file("store/tmp/unfinished/layer", "pages");
+    drop(place.serve(&[]));
+    assert!(!fs::exists(leftover).unwrap());
 }

@@ -54,7 +54,7 @@ pub use store::snapshots::SnapshotInfo;
 #[doc(hidden)]
 pub use testing::released_names::{rig, stand_in};
 pub use types::{
-    Applied, Check, Command, Ending, Grants, GrantsInfo, Jail, NetworkDenial, Options, Origin, Phases, Policy, Port,
-    Report, Rule, Secret, Settings, Span, TerminalSize, Trace, Usage, Verdict,
+    Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, NetworkDenial, Options, Origin,
+    Phases, Policy, Port, Report, Rule, Secret, Settings, Span, TerminalSize, Trace, Usage, Verdict,
 };
-pub use workspace::Changes;
+pub use workspace::{Changes, FileStat};

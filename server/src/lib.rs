@@ -21,6 +21,8 @@ mod running;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
+#[doc(hidden)]
+pub use envd::multipart::files_in as multipart_files;
 pub use listen::serve;
 pub use mcp::serve_mcp;
 

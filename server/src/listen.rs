@@ -51,6 +51,7 @@ pub fn serve(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<
     let result = runtime.block_on(run(store, config, ready));
     // Dropping the open streams could end their commands.
     std::mem::forget(runtime);
+    log::flush(LAST_WORDS);
     result
 }
 

@@ -45,6 +45,7 @@ impl Metrics {
         page.single("guests_limit", "The cap on those", census.caps.guests);
         page.single("guest_memory_bytes", "Their memory", census.used.memory);
         page.single("guest_memory_limit_bytes", "The cap on that", census.caps.memory);
+        page.single("log_lines_dropped_total", "Log lines that found no room", crate::log::dropped());
         page.0
     }
 }

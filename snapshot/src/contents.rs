@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use crate::{Layer, LayerId, LayerWriter, PAGE, Piece, Result, Shape, Table, ZERO_PAGE, byte_len};
+use crate::{Error, Layer, LayerId, LayerWriter, PAGE, Piece, Result, Shape, Table, ZERO_PAGE, byte_len, checksum};
 
 /// Pages moved at a time. It bounds every buffer in this crate.
 pub(crate) const CHUNK_PAGES: u64 = 64;
@@ -58,6 +58,22 @@ impl Contents {
     pub fn file(&self, id: LayerId) -> &File {
         let (_, file) = self.layers.iter().find(|(layer, _)| layer.id == id).expect("the tables were checked");
         file
+    }
+
+    /// Reads every layer, and compares it with its checksum.
+    pub fn verify(&self) -> Result<()> {
+        for (layer, file) in &self.layers {
+            if checksum(file)? != layer.crc32 {
+                return Err(Error::Altered(format!("its {}", layer.id.file_name())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the layers that `before` has and `after` has not, only to [`verify`](Self::verify) them later.
+    pub fn keep_dropped(&mut self, before: &Self, after: &Self) {
+        let is_dropped = |layer: &Layer| after.layers.iter().all(|(kept, _)| kept.id != layer.id);
+        self.layers.extend(before.layers.iter().filter(|(layer, _)| is_dropped(layer)).cloned());
     }
 
     /// Fills `bytes`, which are whole pages, from page `start` on.

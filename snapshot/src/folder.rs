@@ -34,11 +34,7 @@ impl Snapshot {
 
     /// Reads every layer and the image, and compares them with their checksums.
     pub fn verify(&self) -> Result<()> {
-        for layer in &self.manifest.layers {
-            if checksum(self.contents.file(layer.id))? != layer.crc32 {
-                return Err(Error::Altered(format!("its {}", layer.id.file_name())));
-            }
-        }
+        self.contents.verify()?;
         match checksum(&self.image)? == self.manifest.guest.image.crc32 {
             true => Ok(()),
             false => Err(Error::Altered("its image".into())),

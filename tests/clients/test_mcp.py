@@ -55,7 +55,7 @@ def stdout(mcp, command, **options):
 
 def test_the_tools_are_described_and_wrong_calls_explained(mcp):
     schemas = {tool.name: tool.input_schema for tool in mcp.tools}
-    files = ["read_file", "write_file", "list_files"]
+    files = ["read_file", "write_file", "edit_file", "list_files"]
     assert list(schemas) == ["run", *files, "checkpoint", "roll_back", "reset"]
     assert schemas["run"]["required"] == ["command"]
     assert "`cmd`" in mcp.error("run", cmd="true")
@@ -129,6 +129,20 @@ def test_text_is_written_listed_and_read_in_pieces(mcp):
     assert mcp.ok("list_files", path="new", depth=2)[0].splitlines() == lines
     assert "missing" in mcp.error("read_file", path="missing")
     assert "/workspace/new" in mcp.error("read_file", path="new")
+
+
+def test_an_edit_changes_one_part_and_keeps_every_other_byte(mcp):
+    stdout(mcp, r"printf 'a\r\nb\r\n\xff b\r\n' >edited; chmod 751 edited")
+    edit = {"path": "edited", "new_text": "c"}
+    assert "2 times" in mcp.error("edit_file", old_text="b", **edit)
+    assert "not in the file" in mcp.error("edit_file", old_text="z", **edit)
+    assert "empty" in mcp.error("edit_file", old_text="", **edit)
+    changed = mcp.ok("edit_file", path="edited", old_text="a\nb", new_text="b\n\nb")
+    assert changed == ["changed 1 place in /workspace/edited"]
+    mcp.ok("edit_file", old_text="b", replace_all=True, **edit)
+    check = r"printf 'c\r\n\r\nc\r\n\xff c\r\n' | cmp - edited; stat -c %a edited"
+    assert stdout(mcp, check) == "751\n"
+    assert "missing" in mcp.error("edit_file", **edit | {"path": "missing"}, old_text="a")
 
 
 def test_binary_files_travel_as_base64_or_as_images(mcp):

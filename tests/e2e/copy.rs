@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::process::Command;
 use std::sync::LazyLock;
 
 use rustix::process::Signal;
@@ -53,15 +52,8 @@ fn cp(from: &str, to: &str) -> Call {
 }
 
 #[track_caller]
-fn on_host(scratch: &Scratch, script: &str) -> String {
-    let output = Command::new("bash").args(["-ec", script]).current_dir(scratch.root()).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
 fn assert_copy_out_is_undone(scratch: &Scratch) {
-    assert_eq!(on_host(scratch, "ls -A; cat f"), "f\nold");
+    assert_eq!(scratch.sh("ls -A; cat f"), "f\nold");
 }
 
 #[test]
@@ -75,12 +67,12 @@ fn a_tree_goes_in_and_comes_back_unchanged() {
     const DESCRIBE: &str = "export LC_ALL=C
         { find tree -printf '%p %M %T@ %l\n'; find tree -type f -exec md5sum {} +; } | cat -v | sort";
     let (guest, scratch) = (HOME.create(&[]), Scratch::new());
-    on_host(&scratch, MAKE);
-    let original = on_host(&scratch, DESCRIBE);
+    scratch.sh(MAKE);
+    let original = scratch.sh(DESCRIBE);
     cp(&scratch.path("tree"), &guest.path("/tmp")).ok();
     assert_eq!(guest.sh(&format!("cd /tmp; {DESCRIBE}")), original);
     cp(&guest.path("/tmp/tree"), &scratch.path("back")).ok();
-    assert_eq!(on_host(&scratch, &format!("cd back; {DESCRIBE}; chmod -R u+w ..")), original);
+    assert_eq!(scratch.sh(&format!("cd back; {DESCRIBE}; chmod -R u+w ..")), original);
 }
 
 #[test]
@@ -95,7 +87,7 @@ fn a_file_larger_than_the_guests_memory_arrives_whole() {
 #[test]
 fn a_copy_follows_the_sandboxs_user_and_working_folder() {
     let (guest, scratch) = (HOME.create(&["-u", "nobody:7", "-w", "/tmp"]), Scratch::new());
-    on_host(&scratch, "mkdir d; echo text >d/a:b; ln -s /etc/passwd d/link");
+    scratch.sh("mkdir d; echo text >d/a:b; ln -s /etc/passwd d/link");
     cp(&scratch.path("."), &guest.path(".")).ok();
     let owners = guest.sh("stat -c %U:%g /tmp/d /tmp/d/a:b /tmp/d/link /tmp /etc/passwd");
     assert_eq!(owners, "nobody:7\nnobody:7\nnobody:7\nroot:0\nroot:0\n");
@@ -117,7 +109,7 @@ fn owners_set_id_bits_and_special_files_stay_in_the_guest() {
         python3 -c 'import ctypes; assert ctypes.CDLL(None).mount(b"proc", b"p", b"proc", 0, None) == 0'"#);
     let outcome = cp(&guest.path("/d/."), &scratch.path("")).finish();
     outcome.exited(0).said("special file fifo").said("special file zero").said("special file p");
-    assert_eq!(on_host(&scratch, "ls -A"), "f\n");
+    assert_eq!(scratch.sh("ls -A"), "f\n");
     let file = fs::metadata(scratch.path("f")).unwrap();
     assert_eq!((file.mode() & 0o7777, file.uid()), (0o755, rustix::process::geteuid().as_raw()));
 }
@@ -129,7 +121,7 @@ fn a_symlink_from_one_copy_does_not_lead_the_next_outside() {
     cp(&guest.path("/first/."), &scratch.path("")).ok();
     cp(&guest.path("/second/."), &scratch.path("")).finish().failed("it is not a folder", "");
     cp(&guest.path("/second/x"), &scratch.path("x")).finish().failed("it is a symlink", "");
-    assert_eq!(on_host(&outside, "ls -A"), "");
+    assert_eq!(outside.sh("ls -A"), "");
 }
 
 #[test]
@@ -202,5 +194,26 @@ fn twenty_copies_at_once_all_arrive() {
     let file = scratch.file("f", noise(300_000));
     let jobs: Vec<_> = (0..20).map(|n| cp(&file, &guest.path(&format!("/tmp/{n}"))).spawn()).collect();
     jobs.into_iter().for_each(|mut job| drop(job.finish().ok()));
-    assert_eq!(guest.sh("cat /tmp/* | md5sum"), on_host(&scratch, "for n in {1..20}; do cat f; done | md5sum"));
+    assert_eq!(guest.sh("cat /tmp/* | md5sum"), scratch.sh("for n in {1..20}; do cat f; done | md5sum"));
+}
+
+#[test]
+fn a_dash_is_a_tar_stream() {
+    let (guest, scratch) = (HOME.create(&[]), Scratch::new());
+    guest.sh("mkdir -p /tree/in; echo text >/tree/in/file; chmod 751 /tree/in/file; ln -s /etc/passwd /tree/link");
+    let outcome = cp(&guest.path("/tree"), "-").after(&format!("cd {}", scratch.path(""))).finish();
+    let archive = scratch.file("archive", &outcome.exited(0).stdout);
+    assert_eq!(scratch.sh("ls; tar -tf archive"), "archive\ntree/\ntree/in/\ntree/in/file\ntree/link\n");
+    cp("-", &guest.path("/tmp")).input(fs::read(archive).unwrap()).ok();
+    assert_eq!(
+        guest.sh("cd /tmp; cat tree/in/file; stat -c %a . tree/in/file; readlink tree/link"),
+        "text\n1777\n751\n/etc/passwd\n"
+    );
+    scratch.sh("mkfifo pipe; tar -cf archive pipe");
+    cp("-", &guest.path("/tmp"))
+        .input(fs::read(scratch.path("archive")).unwrap())
+        .finish()
+        .exited(0)
+        .said("special file pipe");
+    cp("-", &guest.path("/tmp")).input(noise(2000)).finish().failed("cannot unpack the archive", "tar archive");
 }

@@ -24,7 +24,9 @@ mod processes;
 mod served;
 
 use std::fs;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use call::{Call, Job, Outcome};
@@ -35,6 +37,14 @@ use tempfile::TempDir;
 
 /// Only a hang takes this long, even in an emulated host on a busy machine.
 pub const DEADLINE: Duration = Duration::from_secs(180);
+
+pub const GIT_USER: [(&str, &str); 5] = [
+    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+    ("GIT_AUTHOR_NAME", "Ann"),
+    ("GIT_AUTHOR_EMAIL", "ann@example.test"),
+    ("GIT_COMMITTER_NAME", "Ann"),
+    ("GIT_COMMITTER_EMAIL", "ann@example.test"),
+];
 
 /// `cinderbox run OPTIONS -- ARGV` in the shared store.
 pub fn run(options: &[&str], argv: &[&str]) -> Call {
@@ -65,6 +75,18 @@ pub fn noise(len: usize) -> Vec<u8> {
     std::iter::successors(Some(1), step).flat_map(u64::to_be_bytes).take(len).collect()
 }
 
+/// Flips the bits `mask` of byte `at` of each `marker` in a file, and returns how many there were. As with a disk's
+/// fault, all hard links see it, and the file's time stays.
+pub fn alter(path: &Path, marker: &[u8], at: usize, mask: u8) -> usize {
+    let (bytes, about) = (fs::read(path).unwrap(), fs::metadata(path).unwrap());
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
+    let file = fs::File::options().write(true).open(path).unwrap();
+    let places: Vec<_> = memchr::memmem::find_iter(&bytes, marker).collect();
+    places.iter().for_each(|place| file.write_all_at(&[marker[at] ^ mask], (place + at) as u64).unwrap());
+    file.set_modified(about.modified().unwrap()).and_then(|()| file.set_permissions(about.permissions())).unwrap();
+    places.len()
+}
+
 /// Like `assert_eq!`, without printing megabytes.
 #[track_caller]
 pub fn assert_same_bytes(found: &[u8], expected: &[u8]) {
@@ -90,6 +112,15 @@ impl Scratch {
     /// The path of `name`, as an argument.
     pub fn path(&self, name: &str) -> String {
         self.root().join(name).into_os_string().into_string().unwrap()
+    }
+
+    /// Runs `script` on the host, in this folder, and returns its output. Git's user is [`GIT_USER`] there.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let mut command = Command::new("bash");
+        let output = command.args(["-ec", script]).current_dir(self.root()).envs(GIT_USER).output().unwrap();
+        assert!(output.status.success(), "{script}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// Writes a file and returns its path.

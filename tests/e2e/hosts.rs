@@ -1,6 +1,8 @@
 //! Hosts that cannot run a guest, made up with mounts that only the one command sees.
 
 use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
 
@@ -99,4 +101,29 @@ fn a_stored_monitor_that_was_cut_short_is_replaced() {
     monitors.iter().for_each(|monitor| home.detach(monitor).set_len(8192).unwrap());
     assert_eq!(home.run(&[], &["echo", "hi"]).ok(), "hi\n");
     assert!(monitors.iter().any(|monitor| monitor.metadata().unwrap().len() > 8192));
+}
+
+#[test]
+fn too_few_descriptors_are_named_wherever_they_run_out() {
+    let home = Home::shared();
+    home.run(&[], &["true"]).ok();
+    for limit in 5.. {
+        let outcome = home.run(&[], &["true"]).after(&format!("ulimit -n {limit}")).finish();
+        if outcome.status.success() {
+            break;
+        }
+        outcome.failed("", "ulimit -n");
+    }
+}
+
+#[test]
+fn too_many_descriptors_in_flight_are_named() {
+    let (sender, _receiver) = UnixStream::pair().unwrap();
+    let file = fs::File::open("/dev/null").unwrap();
+    for _ in 0..30 {
+        cinderbox_vmm::control::send(&sender, &0_u8, &[file.as_fd(); 10]).unwrap();
+    }
+    // In a user namespace even root is held to the limit.
+    let call = Home::shared().run(&[], &["true"]).after_mounting("ulimit -n 200");
+    call.finish().failed("too many references", "ulimit -n");
 }

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write, pipe};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Home, Job, wait_until};
+use crate::harness::{Home, Job, Scratch, wait_until};
 
 struct Client {
     job: Job,
@@ -73,4 +73,52 @@ fn no_sandbox_checkpoint_or_process_outlasts_the_server() {
         home.wait_until_no_process_remains();
         assert_eq!(replies.lines().count(), 0);
     }
+}
+
+#[test]
+fn the_end_of_a_client_saves_or_applies_the_models_work() {
+    let (home, project) = (Home::with_template(), Scratch::new());
+    let (path, unapplied) = (project.path(""), home.root().join("unapplied"));
+    project.sh("echo 0 >a");
+    let work = |options: &[&str]| {
+        let mut client = Client::start(&home, &[&["--workspace", &path], options].concat());
+        client.call("edit_file", json!({ "path": "a", "old_text": "0", "new_text": "1" }));
+        client
+    };
+    let take_saved = || project.sh(&format!("cat {0}/*/files/a; rm -r {0}", unapplied.display()));
+
+    let Client { mut job, requests, .. } = work(&[]);
+    drop(requests);
+    job.finish().exited(0).said(&format!("changes are saved in {}", unapplied.display()));
+    assert_eq!(take_saved(), "1\n");
+
+    // Clients kill a server that is slow to end.
+    work(&[]).job.signal(Signal::KILL);
+    wait_until("the sandbox has gone", || home.names(&["ls"]).is_empty());
+    assert_eq!((take_saved(), project.sh("cat a")), ("1\n".into(), "0\n".into()));
+
+    let mut client = work(&["--apply"]);
+    client.job.signal(Signal::TERM);
+    client.job.finish().exited(0).said("0 added, 1 changed");
+    assert!(project.sh("cat a") == "1\n" && !unapplied.exists());
+}
+
+#[test]
+fn work_that_cannot_be_taken_out_is_kept_and_a_dead_sandbox_leaves_its_checkpoint() {
+    let (home, project) = (Home::with_template(), Scratch::new());
+    let finish = |command: &str, has_checkpoint: bool| {
+        let mut client = Client::start(&home, &["--workspace", &project.path("")]);
+        client.call("write_file", json!({ "path": "a", "content": "work" }));
+        if has_checkpoint {
+            client.call("checkpoint", json!({ "name": "a" }));
+        }
+        client.call("run", json!({ "command": command }));
+        drop(client.requests);
+        client.job.finish()
+    };
+    finish("truncate -s 1T huge", false).failed("cannot read the workspace's changes", "create --from");
+    assert_eq!(home.run(&["--from", &home.names(&["snapshot", "ls"])[0]], &["cat", "/workspace/a"]).ok(), "work");
+
+    finish("echo c >/proc/sysrq-trigger", true).exited(0).said("newest checkpoint");
+    assert_eq!(project.sh(&format!("cat {}/unapplied/*/files/a", home.root().display())), "work");
 }

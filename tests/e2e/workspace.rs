@@ -2,20 +2,11 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::{Home, Scratch, python, sh, wait_until};
-
-/// Runs `script` on the host, in `folder`.
-#[track_caller]
-fn host(folder: &Scratch, script: &str) -> String {
-    let output = Command::new("bash").args(["-ec", script]).current_dir(folder.root()).output().unwrap();
-    assert!(output.status.success(), "{script}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
 
 fn events(log: &str, kind: &str) -> Vec<Value> {
     let lines = fs::read_to_string(log).unwrap();
@@ -26,15 +17,15 @@ fn events(log: &str, kind: &str) -> Vec<Value> {
 fn a_run_works_in_a_copy_that_comes_back_only_with_apply() {
     let (project, logs) = (Scratch::new(), Scratch::new());
     let (path, log) = (project.path(""), logs.path("audit"));
-    host(&project, "echo 0 | tee a gone .env; echo .env >.gitignore; git init -q; git add .");
+    project.sh("echo 0 | tee a gone .env; echo .env >.gitignore; git init -q; git add .");
     let script = "echo 1 | tee a new .env >.git/config.new; rm gone; pwd; stat -c %u . a; git diff --name-status";
     let seen = sh(&["--workspace", &path, "-u", "1234"], &format!("test ! -e .env; {script}")).ok();
     assert_eq!(seen, "/workspace\n1234\n1234\nM\ta\nD\tgone\n");
-    assert_eq!(host(&project, "cat *"), "0\n0\n");
+    assert_eq!(project.sh("cat *"), "0\n0\n");
 
     let options = ["--workspace", &path, "--apply", "--audit", &log, "-w", "/tmp"];
     assert!(sh(&options, &format!("pwd; cd /workspace; {script}")).ok().starts_with("/tmp\n"));
-    assert_eq!(host(&project, "ls; cat a new .env; test ! -e .git/config.new"), "a\nnew\n1\n1\n0\n");
+    assert_eq!(project.sh("ls; cat a new .env; test ! -e .git/config.new"), "a\nnew\n1\n1\n0\n");
     assert_eq!(events(&log, "workspace")[0]["path"], project.root().to_str().unwrap());
     let applied = &events(&log, "apply")[0];
     assert_eq!([&applied["added"], &applied["changed"], &applied["removed"]], [1, 1, 1]);
@@ -44,8 +35,8 @@ fn a_run_works_in_a_copy_that_comes_back_only_with_apply() {
     let small = ["--workspace", &path, "--apply", "--cold", "--memory", "96M", "--disk", "16M"];
     // These links are more than the host would read, so the agent must leave them out.
     sh(&small, "head -c 8M /dev/zero >.env; for n in {1..12}; do ln .env .git/$n; done; echo 2 >a").ok();
-    assert_eq!(host(&project, "cat a new"), "2\n1\n");
-    host(&project, "head -c 15900K /dev/zero >large");
+    assert_eq!(project.sh("cat a new"), "2\n1\n");
+    project.sh("head -c 15900K /dev/zero >large");
     sh(&small, "true").finish().failed("no space left", "--disk");
 }
 
@@ -68,7 +59,7 @@ fn the_work_of_a_run_that_fails_times_out_or_conflicts_is_saved() {
         }
         let outcome = job.finish();
         let saved = outcome.exited(status).said(cause).stderr.rsplit_once("saved in ").unwrap().1.trim();
-        assert_eq!(host(&project, &format!("cat * {saved}/files/*; rm -r {saved}")), "host\nguest\nguest\n");
+        assert_eq!(project.sh(&format!("cat * {saved}/files/*; rm -r {saved}")), "host\nguest\nguest\n");
     }
 }
 
@@ -87,14 +78,14 @@ fn an_interrupt_ends_a_run_whose_changes_do_not_come() {
     monitor.signal(Signal::STOP);
     job.signal(Signal::INT);
     job.finish().exited(125).said("changes are lost: a signal came");
-    assert_eq!(host(&project, "ls"), "");
+    assert_eq!(project.sh("ls"), "");
 }
 
 #[test]
 fn a_sandbox_and_its_fork_have_the_workspace_and_a_restore_only_its_files() {
     let (home, project, other) = (Home::with_template(), Scratch::new(), Scratch::new());
     let (path, log) = (project.path(""), other.path("audit"));
-    host(&project, "echo 0 | tee a b");
+    project.sh("echo 0 | tee a b");
     let guest = home.create(&["--workspace", &path, "--audit", &log]);
     let call = |action, name: &str| home.cinderbox(&[action, name]);
     guest.sh("echo 1 >a");
@@ -109,7 +100,7 @@ fn a_sandbox_and_its_fork_have_the_workspace_and_a_restore_only_its_files() {
     for action in ["diff", "apply"] {
         call(action, &guest.name).finish().exited(1).said("both the host and the sandbox changed b");
     }
-    assert_eq!(host(&project, "cat *"), "fork\nfork\n");
+    assert_eq!(project.sh("cat *"), "fork\nfork\n");
     let conflicts: Vec<_> = events(&log, "apply").into_iter().map(|it| it["conflicts"].clone()).collect();
     assert_eq!((conflicts, events(&log, "workspace").len()), (vec![0.into(), 0.into(), 1.into()], 2));
 
@@ -118,4 +109,46 @@ fn a_sandbox_and_its_fork_have_the_workspace_and_a_restore_only_its_files() {
     assert_eq!(restored.sh("ls /workspace"), "a\nb\nc\n");
     call("apply", &restored.name).finish().failed("has no workspace", "--workspace");
     assert_eq!(home.sh(&["--from", "saved", "--workspace", &other.path("")], "ls").ok(), "audit\n");
+}
+
+#[test]
+fn apply_takes_some_paths_and_merges_and_diff_sums_up() {
+    let (home, project) = (Home::shared(), Scratch::new());
+    project.sh("mkdir dir; seq 50 | tee apart overlap dir/a >gone");
+    let guest = home.create(&["--workspace", &project.path("")]);
+    let call = |words: &[&str]| home.cinderbox(&[&words[..1], &[&guest.name], &words[1..]].concat());
+    guest.sh(r"sed -i '50s/.*/guest/' apart overlap dir/a; rm gone; printf '\0' >binary");
+    project.sh("sed -i '1s/.*/host/' apart; sed -i '50s/.*/host/' overlap");
+    let stat = "apart   | +2 -2 (conflict)\nbinary  | binary\ndir/a   | +1 -1\ngone    | +0 -50\noverlap | +1 -1 (conflict)\n\
+                5 files changed, +4 -54\n";
+    assert_eq!(call(&["diff", "--stat"]).finish().exited(1).text(), stat);
+
+    call(&["apply", "typo"]).finish().failed("has no typo", "diff --stat");
+    assert_eq!(call(&["apply", "./dir/", "gone"]).ok(), "0 added, 1 changed, 1 removed\n");
+    call(&["apply", "--merge"]).finish().exited(1).said("changed overlap\n");
+    assert_eq!(project.sh("ls; tail -qn 1 apart dir/a"), "apart\ndir\noverlap\n50\nguest\n");
+    assert_eq!(call(&["apply", "--merge", "apart"]).ok(), "0 added, 1 changed (1 by a merge), 0 removed\n");
+
+    // A later merge starts from the one before, in a fork too.
+    let fork = guest.fork(1).remove(0);
+    fork.sh("sed -i '25s/.*/fork/' apart");
+    home.cinderbox(&["apply", "--merge", &fork.name, "apart"]).ok();
+    assert_eq!(project.sh("grep -n [a-z] apart; wc -l <apart"), "1:host\n25:fork\n50:guest\n50\n");
+}
+
+#[test]
+fn an_interrupted_apply_makes_no_conflict_of_its_own_writes() {
+    let (home, project) = (Home::shared(), Scratch::new());
+    project.sh("echo 0 | tee a z");
+    let guest = home.create(&["--workspace", &project.path("")]);
+    guest.sh("echo 1 | tee a z m{1..300}");
+    let mut job = home.cinderbox(&["apply", &guest.name]).spawn();
+    while fs::read(project.path("a")).unwrap() != b"1\n" {
+        assert!(!job.processes().is_empty(), "{:?}", job.finish());
+    }
+    job.signal(Signal::KILL);
+    job.wait();
+    guest.sh("echo 2 | tee *");
+    home.cinderbox(&["apply", &guest.name]).ok();
+    assert_eq!(project.sh("cat $(ls -A) | uniq -c | xargs"), "302 2\n");
 }

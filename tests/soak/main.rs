@@ -1,8 +1,14 @@
 //! The tests that take too long for `scripts/test`. `scripts/soak` runs them.
 
+mod causes;
+mod flips;
 #[path = "../e2e/harness.rs"]
 #[allow(dead_code, unused_imports, reason = "only the end-to-end tests use all of it")]
 mod harness;
+mod kills;
+#[allow(dead_code, reason = "the native tests use the rest")]
+#[path = "../fixtures/oci.rs"]
+mod oci;
 #[path = "../e2e/repeated.rs"]
 mod repeated;
 mod serve;
@@ -10,6 +16,16 @@ mod serve;
 use std::io::{self, Read, Write};
 use std::thread;
 use std::time::Duration;
+
+/// Numbers that are the same on every run.
+struct Seeded(u64);
+
+impl Seeded {
+    fn below(&mut self, end: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 24) % end
+    }
+}
 
 #[test]
 fn sleep_returns_on_each_vcpu_after_200_restores() {

@@ -150,6 +150,12 @@ pub enum Event {
     /// Just before `Running`, if the launch asked for it. With KVM's statistics for each vCPU.
     #[n(9)]
     Measured(#[n(0)] Vec<Step>),
+    /// A [`Command::Connect`] failed. With no `errno`, the limit on connections was reached.
+    #[n(10)]
+    ConnectFailed {
+        #[n(0)]
+        errno: Option<i32>,
+    },
 }
 
 /// A part of the monitor's start, which began where the one before it ended.

@@ -194,7 +194,8 @@ impl Machine {
 }
 
 fn next_file(files: &mut impl Iterator<Item = OwnedFd>) -> Result<File> {
-    files.next().map(File::from).ok_or_else(|| Cause::Host.error("a file did not arrive: too many files may be open"))
+    // Linux drops the descriptors for which a receiver has no room.
+    files.next().map(File::from).ok_or(std::io::Error::from_raw_os_error(libc::EMFILE)).host("receive a file")
 }
 
 fn restore(vm: &Vm, vcpus: &[VcpuFd], transports: &[Transport; 3], saved: &saved::Machine) -> Result<()> {

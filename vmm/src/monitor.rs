@@ -155,8 +155,9 @@ impl Monitor {
 
 /// A failure closes the socket, which is how its other end learns of it.
 fn connect(machine: &mut Machine, port: u32, socket: Option<OwnedFd>) {
-    let socket = socket.ok_or_else(|| std::io::Error::other("too many files are open"));
+    let socket = socket.ok_or(std::io::Error::from_raw_os_error(libc::EMFILE));
     if let Err(error) = socket.and_then(|socket| machine.vsock.connect(port, socket)) {
         log::warn!("cannot connect to the guest: {error}");
+        report::send(&Event::ConnectFailed { errno: error.raw_os_error() });
     }
 }

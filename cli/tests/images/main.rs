@@ -1,6 +1,7 @@
 //! Pulling and importing images, and pushing and pulling snapshots, which needs no guest.
 //! `scripts/test` installs the tools that these tests use.
 
+mod damage;
 mod faults;
 mod harness;
 mod import;

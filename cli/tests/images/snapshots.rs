@@ -16,7 +16,7 @@ use crate::oci::{response, tool};
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../sandbox/tests/format-1");
 
 /// A world with a second store, from which it pushes. That has `one`, and `two` with one more layer.
-fn world() -> World {
+pub fn world() -> World {
     let world = World::new();
     fs::create_dir_all(world.path("source/snapshots")).unwrap();
     tool("cp", &["-r", FIXTURE, &world.path("source/snapshots/one")]);
@@ -40,13 +40,13 @@ fn derive(world: &World, name: &str, change: impl FnOnce(&Path, &mut Manifest)) 
     path
 }
 
-fn push(world: &World, name: &str, reference: &str) -> Command {
+pub fn push(world: &World, name: &str, reference: &str) -> Command {
     let mut command = world.cinderbox(&["snapshot", "push", name, reference]);
     command.env("CINDERBOX_HOME", world.path("source"));
     command
 }
 
-fn pull(world: &World, reference: &str, name: &str) -> Command {
+pub fn pull(world: &World, reference: &str, name: &str) -> Command {
     world.cinderbox(&["snapshot", "pull", reference, name])
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::instance::template;
 use crate::store::{Store, embedded, image, registry, staging};
 
@@ -14,13 +14,25 @@ pub struct Collected {
     pub sandboxes: Vec<String>,
     /// How many unfinished or outdated things there were.
     pub leftovers: usize,
+    /// Why something could not be removed, for each such thing. It is in no other work's way.
+    pub stuck: Vec<String>,
 }
 
 impl Store {
     /// Removes this host's dead sandboxes, old templates, and what interrupted commands left behind.
     pub fn collect_garbage(&self) -> Result<Collected> {
-        let leftovers = staging::sweep(self)? + image::remove_unused(self)? + template::remove_old(self)?;
-        let leftovers = leftovers + embedded::remove_old(self)? + registry::remove_unused_notes(self)?;
-        Ok(Collected { sandboxes: self.remove_dead_sandboxes()?, leftovers })
+        // The sweep comes after the others, because it is where their remains end up.
+        let swept = [image::remove_unused(self)?, template::remove_old(self)?, staging::sweep(self)];
+        let leftovers = swept.iter().map(|swept| swept.removed).sum::<usize>()
+            + embedded::remove_old(self)?
+            + registry::remove_unused_notes(self)?;
+        let mut stuck = swept.into_iter().flat_map(|swept| swept.stuck).collect();
+        let sandboxes = self.remove_dead_sandboxes(&mut stuck)?;
+        Ok(Collected { sandboxes, leftovers, stuck: stuck.iter().map(Error::message).collect() })
+    }
+
+    /// Removes only the unfinished work of processes that have died, and returns how many things that was.
+    pub fn remove_unfinished(&self) -> usize {
+        staging::sweep(self).removed
     }
 }

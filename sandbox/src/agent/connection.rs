@@ -100,7 +100,7 @@ impl Connection {
         let mut bytes = Vec::new();
         requests.iter().for_each(|request| frame::encode(request, &mut bytes));
         self.renew_deadline();
-        self.socket.write_all(&bytes).map_err(|symptom| self.explain(&symptom))
+        self.write_in_time(&bytes).map_err(|symptom| self.explain(&symptom))
     }
 
     /// Whether the agent answers `request` in time, be it with a failure.
@@ -209,6 +209,23 @@ impl Connection {
         }
     }
 
+    fn write_in_time(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.socket.write(bytes) {
+                Ok(len) => bytes = &bytes[len..],
+                Err(symptom) => self.extend_deadline(symptom)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns `symptom`, unless it is a timeout for which the guest is not to blame.
+    fn extend_deadline(&mut self, symptom: io::Error) -> io::Result<()> {
+        let extension = if symptom.kind() == io::ErrorKind::TimedOut { self.transport.extension() } else { None };
+        self.socket.deadline = Instant::now().checked_add(extension.ok_or(symptom)?);
+        Ok(())
+    }
+
     /// Reads once from the socket, after which at most `limit` bytes are unread.
     fn fill(&mut self, limit: usize, wait: bool) -> io::Result<()> {
         if self.unread.end == self.buffer.len() && self.buffer.len() < limit {
@@ -221,8 +238,13 @@ impl Connection {
             self.unread = 0..self.unread.len();
         }
         let end = limit.min(self.buffer.len());
-        let space = &mut self.buffer[self.unread.end..end];
-        let len = if wait { self.socket.read(space) } else { self.socket.try_read(space) }?;
+        let len = loop {
+            let space = &mut self.buffer[self.unread.end..end];
+            match if wait { self.socket.read(space) } else { self.socket.try_read(space) } {
+                Ok(len) => break len,
+                Err(symptom) => self.extend_deadline(symptom)?,
+            }
+        };
         self.unread.end += len;
         if len == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
     }
@@ -253,7 +275,7 @@ impl Write for Connection {
         if self.has_spoken() {
             return Err(unexpected(&"an answer"));
         }
-        self.socket.write_all(bytes).map(|()| bytes.len())
+        self.write_in_time(bytes).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

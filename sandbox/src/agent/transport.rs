@@ -20,6 +20,11 @@ pub trait Transport: Send + Sync {
         blame_guest(symptom, self.timeout())
     }
 
+    /// How much longer the guest gets once a deadline has passed, because a save has paused it meanwhile.
+    fn extension(&self) -> Option<Duration> {
+        None
+    }
+
     /// Kills a command and its descendants. If the guest does not confirm that, the sandbox goes too.
     fn kill(&self, _id: u64) {}
 

@@ -47,6 +47,12 @@ struct Line<'a> {
 impl Log {
     /// Opens `path` for the sandbox with this `id`, or for a new one.
     pub fn open(path: &Path, id: Option<String>, name: Option<&str>) -> Result<Self> {
+        if path == Path::new("-") {
+            return Err(Error::invalid(
+                "the audit log cannot go to standard output",
+                "give --audit a file; write one of that name as ./-",
+            ));
+        }
         // A pipe could stall the supervisor, and would mix the long lines of several sandboxes.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
             let message = format!("the audit log {} is not a regular file", path.display());

@@ -89,7 +89,8 @@ impl Error {
             }
             Some(libc::EACCES | libc::EPERM | libc::EROFS) => "check its owner and permissions, or choose another path",
             Some(libc::ENOENT | libc::ENOTDIR | libc::EISDIR) => "check the path",
-            Some(libc::EMFILE) => "raise the limit on open files (ulimit -n)",
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => "raise the limit on open files (ulimit -n)",
+            Some(libc::ENFILE) => "close some files on the host, or raise the sysctl fs.file-max",
             Some(libc::EFBIG) => "raise the limit on file size (ulimit -f)",
             Some(libc::ENOMEM | libc::EAGAIN) => "free some memory or processes on the host, or raise their limits",
             _ => "",
@@ -128,12 +129,25 @@ impl Error {
         printable(self.message.lines().next().unwrap_or_default().as_bytes())
     }
 
+    /// Short enough for one block of any file system.
+    pub(crate) fn abridged(&self) -> Self {
+        let cut = |text: &str| text[..text.floor_char_boundary(400)].to_owned();
+        Self::new(self.kind, cut(&self.summary()), cut(&self.remedy))
+    }
+
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }
 
+    /// A shortage keeps its own remedy, since it says nothing about the thing that was being worked on.
     pub(crate) fn with_remedy(self, remedy: impl Display) -> Self {
-        Self { remedy: remedy.to_string(), ..self }
+        if self.is_shortage() { self } else { Self { remedy: remedy.to_string(), ..self } }
+    }
+
+    /// Whether the host has run out of descriptors or memory.
+    pub(crate) fn is_shortage(&self) -> bool {
+        let errno = self.io_source().and_then(io::Error::raw_os_error);
+        matches!(errno, Some(libc::EMFILE | libc::ENFILE | libc::ETOOMANYREFS | libc::ENOMEM))
     }
 
     pub(crate) fn caused_by(self, source: &io::Error) -> Self {

@@ -16,6 +16,7 @@ use crate::store::{
     Store, archive, check_name, create_folder, entries, image, installed, link, setup, snapshots, staging,
 };
 use crate::types::{DEFAULT_IMAGE, Options};
+use crate::vm::Boot;
 
 /// Begins the names of emulated hosts' templates, so that a run on real KVM never restores one.
 const PREFIX: &str = "emulated-";
@@ -44,6 +45,7 @@ impl Shown {
         let shape = options.shape()?;
         installed::adopt(store, options)?;
         store.open_kernel(options.kernel.as_deref())?;
+        Boot::verify_programs(store, options)?;
         let folder = image::find_or_pull(store, options)?;
         let shown = Self::new(store, shape, Some(folder.clone()))?;
         shown.add(&options.kernel.clone().unwrap_or_else(|| store.kernel()), "kernel/vmlinux".as_ref())?;

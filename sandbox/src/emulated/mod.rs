@@ -77,7 +77,7 @@ pub fn run(
 ) -> Result<Report> {
     check(options, command)?;
     let began = Instant::now();
-    staging::sweep(store)?;
+    staging::sweep(store);
     let shown = Shown::gather(store, options)?;
     let (mut machine, socket) = Machine::start(store, &shown, command.stdin)?;
     let signals = Signals(socket.try_clone().to("copy a socket")?);

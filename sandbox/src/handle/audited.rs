@@ -7,7 +7,6 @@ use std::sync::Arc;
 use cinderbox_vmm::control;
 
 use super::Sandbox;
-use super::remote::SUPERVISOR_TIMEOUT;
 use crate::agent::ExitCallback;
 use crate::audit::{Audit, Invocation, Log, Outcome, Text};
 use crate::base::{Error, Result};
@@ -63,13 +62,13 @@ impl Sandbox {
             return Ok(None);
         }
         let supervisor = self.remote.send(&Request::Command(invocation()), &[])?;
-        self.remote.receive(&supervisor, Some(SUPERVISOR_TIMEOUT))?;
+        self.remote.receive(&supervisor)?;
         Ok(Some(LoggedCommand { supervisor, waits }))
     }
 
     pub(super) fn log(&self, notes: Vec<Note>) {
         if self.record.terms.audit.is_some() {
-            let _ = self.remote.ask(&Request::Notes(notes), &[], Some(SUPERVISOR_TIMEOUT));
+            let _ = self.remote.ask(&Request::Notes(notes));
         }
     }
 

@@ -11,11 +11,11 @@ use crate::audit::Text;
 use crate::base::{Error, Result, path_from_bytes, random_name, to_bytes};
 use crate::instance::Resolved;
 use crate::store::staging::Staging;
-use crate::store::{Store, link, snapshots};
+use crate::store::{Store, snapshots};
 use crate::supervisor::wire::{Note, Request, Terms};
 use crate::types::Grants;
 use crate::vm::{Source, host};
-use crate::workspace::BASELINE_FILE;
+use crate::workspace::NamedWorkspace;
 
 const MAX_FORKS: usize = 4096;
 
@@ -51,9 +51,11 @@ impl Sandbox {
 
     /// Saves memory, processes and disk for [`Checkpoint::restore`]. The sandbox goes on.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
-        let (baseline, staging) = (self.hold_workspace()?, self.capture()?);
-        if baseline.is_some() {
-            link(self.folder(), &staging.path(), BASELINE_FILE)?;
+        // No apply may come between the save and the baseline that goes with it.
+        let workspace = self.record.terms.workspace.is_some().then(|| self.workspace()).transpose()?;
+        let staging = self.capture()?;
+        if workspace.is_some() {
+            NamedWorkspace::inherit(self.folder(), &staging.path())?;
         }
         Ok(Checkpoint {
             store: self.store.clone(),
@@ -90,7 +92,7 @@ impl Sandbox {
         let staging = Staging::new(&self.store)?;
         let request = Request::Save { folder: to_bytes(staging.path()) };
         // The supervisor has deadlines of its own, which follow the sandbox's size.
-        let saved = self.remote.ask(&request, &[staging.lock().as_fd()], None);
+        let saved = self.remote.ask_and_watch(&request, &[staging.lock().as_fd()]);
         saved.map_err(|error| error.prefixed(format_args!("cannot save {}", self.name())))?;
         Ok(staging)
     }
@@ -121,7 +123,9 @@ impl Checkpoint {
             };
             let folder = self.staging.path();
             let source = Source::Restore(Snapshot::open(&folder)?.into());
-            draft.launch(&self.store, Resolved { kvm: host::open_kvm(true)?, folder, source })
+            draft
+                .launch(&self.store, Resolved { kvm: host::open_kvm(true)?, folder, source })
+                .map(|(sandbox, _)| sandbox)
         })
     }
 }

@@ -19,8 +19,8 @@ use crate::supervisor::folder::Folder;
 use crate::supervisor::wire::{Answer, HostId, Plan, Record, Terms};
 use crate::types::policy::keeping_placeholders;
 use crate::types::{Command, Grants, Limits, Options, Settings};
-use crate::vm::Source;
-use crate::workspace;
+use crate::vm::{Boot, Source};
+use crate::workspace::{self, GitEnvironment, NamedWorkspace};
 
 /// A save or an import that fills the host's disk frees it again, and must not take its neighbours' work with it.
 const WAIT_FOR_SPACE: Duration = Duration::from_secs(60);
@@ -68,13 +68,20 @@ impl Store {
             ttl: settings.ttl,
             limits: Limits { wait_for_space: WAIT_FOR_SPACE, ..options.limits() },
             audit: log.map(|log| to_bytes(log.path())),
+            save_if_abandoned: settings.save_if_abandoned.then_some(true),
         };
         let (snapshot, console) = (options.snapshot.clone(), options.console);
         let draft = Draft { name, snapshot, parent: None, terms, grants, console, transient: settings.transient, log };
+        if options.cold {
+            Boot::verify_programs(self, options)?;
+        }
         let mut resolver = Resolver::new(self, options);
         loop {
             match draft.clone().launch(self, resolver.resolve()?) {
-                Ok(sandbox) => return Ok(sandbox),
+                Ok((sandbox, warnings)) => {
+                    options.warn(&warnings);
+                    return Ok(sandbox);
+                }
                 Err(error) => resolver.recover(error)?,
             }
         }
@@ -83,16 +90,17 @@ impl Store {
 
 impl Draft<'_> {
     /// The sandbox gets its own links to its source's files, so that it outlives whatever it came from.
-    pub fn launch(self, store: &Store, Resolved { kvm, folder, source }: Resolved) -> Result<Sandbox> {
+    /// Also returns warnings for the user.
+    pub fn launch(self, store: &Store, Resolved { kvm, folder, source }: Resolved) -> Result<(Sandbox, Vec<String>)> {
         let Self { name, snapshot, parent, terms, grants, console, transient, log } = self;
         let socket = spawn::supervisor(store)?;
         let staging = Staging::new(store)?;
-        let (mut names, kernel) = match &source {
+        let (names, kernel) = match &source {
             Source::Boot(boot) => (vec![IMAGE_FILE.into()], Some(&boot.kernel)),
             Source::Restore(snapshot) => (snapshot.manifest.shared_files().chain([STATE_FILE.into()]).collect(), None),
         };
         if parent.is_some() && terms.workspace.is_some() {
-            names.push(workspace::BASELINE_FILE.into());
+            NamedWorkspace::inherit(&folder, &staging.path())?;
         }
         names.iter().try_for_each(|name: &String| link(&folder, &staging.path(), name))?;
         let (shape, guest) = source.machine();
@@ -118,20 +126,21 @@ impl Draft<'_> {
             audit_id: log.map(|log| log.id().into()),
             grants,
             transient,
+            git: record.terms.workspace.as_ref().map(|_| GitEnvironment::capture()),
         };
         let files: Vec<_> = [&kvm, staging.lock()].into_iter().chain(kernel).map(AsFd::as_fd).collect();
         control::send(&socket, &plan, &files).map_err(|error| match error.kind() {
             io::ErrorKind::BrokenPipe => spawn::no_answer(store),
             _ => Error::io("start the supervisor", &error),
         })?;
-        match control::receive(&socket) {
-            Ok(Some((Answer::Done, _))) => {
-                Ok(Sandbox { liveness: transient.then(|| socket.into()), ..Sandbox::new(store, name, record) })
-            }
-            Ok(Some((Answer::Failed(error), _))) if error.kind() == ErrorKind::Exists => Err(taken(name)),
-            Ok(Some((Answer::Failed(error), _))) => Err(error),
-            _ => Err(spawn::no_answer(store)),
-        }
+        let warnings = match control::receive(&socket) {
+            Ok(Some((Answer::Done, _))) => Vec::new(),
+            Ok(Some((Answer::Started(warnings), _))) => warnings,
+            Ok(Some((Answer::Failed(error), _))) if error.kind() == ErrorKind::Exists => return Err(taken(name)),
+            Ok(Some((Answer::Failed(error), _))) => return Err(error),
+            _ => return Err(spawn::no_answer(store)),
+        };
+        Ok((Sandbox { liveness: transient.then(|| socket.into()), ..Sandbox::new(store, name, record) }, warnings))
     }
 }
 

@@ -89,10 +89,10 @@ impl Sandbox {
         let (record, status) = (&self.record, self.remote.status());
         let state = match status.ending {
             _ if !record.host.is_this_host() => SandboxState::Elsewhere,
-            None if self.remote.folder.is_occupied() => SandboxState::Running,
+            None if self.is_running() => SandboxState::Running,
             _ => SandboxState::Dead,
         };
-        let reason = status.ending.map_or("its supervisor was killed".into(), |ending| ending.summary());
+        let reason = status.ending.map_or_else(|| self.remote.silent_death().into(), |ending| ending.summary());
         let running = state == SandboxState::Running;
         SandboxInfo {
             name: self.name().into(),

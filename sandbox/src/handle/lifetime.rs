@@ -11,21 +11,19 @@ use crate::supervisor::wire::Request;
 impl Sandbox {
     /// Whether its supervisor lives. Unlike [`info`](Self::info), this wakes no process and never waits.
     pub fn is_running(&self) -> bool {
-        self.remote.folder.is_occupied()
+        !self.record.is_lost() && self.remote.folder.is_occupied()
     }
 
     /// Removes the sandbox `ttl` from now, unless its time to live has run out already. With `save_as` it is first
     /// saved as that snapshot, if that can be done. Forks still get the time to live that it was created with.
     pub fn set_ttl(&self, ttl: Duration, save_as: Option<&str>) -> Result<()> {
         save_as.map(|name| check_name("snapshot", name)).transpose()?;
-        self.remote
-            .ask(&Request::Expire { ttl, save_as: save_as.map(Into::into) }, &[], Some(SUPERVISOR_TIMEOUT))
-            .map(drop)
+        self.remote.ask(&Request::Expire { ttl, save_as: save_as.map(Into::into) }).map(drop)
     }
 
     /// Sets the guest's clock and reseeds its kernel's generator, as a start does. It fails if the guest does not answer.
     pub fn refresh(&self) -> Result<()> {
-        self.remote.ask(&Request::Wake, &[], Some(self.remote.timeout.saturating_add(SUPERVISOR_TIMEOUT))).map(drop)
+        self.remote.ask_and_watch(&Request::Wake, &[]).map(drop)
     }
 
     /// Ends the sandbox if it runs, and removes it. Its snapshots and forks stay.

@@ -9,6 +9,7 @@ mod info;
 mod lifetime;
 mod remote;
 mod spawn;
+mod tar;
 mod workspace;
 
 use std::io;
@@ -19,7 +20,7 @@ use std::time::SystemTime;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::info::{Logs, SandboxInfo, SandboxState};
-use self::remote::{Remote, SUPERVISOR_TIMEOUT};
+use self::remote::Remote;
 use crate::base::{Context, Error, ErrorKind, Result, path_from_bytes};
 use crate::store::{Store, check_name};
 use crate::supervisor::folder::Folder;
@@ -42,15 +43,21 @@ impl Store {
     pub fn sandbox(&self, name: &str) -> Result<Sandbox> {
         check_name("sandbox", name)?;
         let folder = Folder::of(self, name);
-        match folder.record() {
-            Ok(record) => Ok(Sandbox::new(self, name, record)),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {name}"), "`cinderbox ls` lists them"))
+        let record = match folder.record() {
+            Ok(record) => record,
+            Err(_) if !folder.0.exists() => {
+                return Err(Error::new(
+                    ErrorKind::NotFound,
+                    format!("there is no sandbox {name}"),
+                    "`cinderbox ls` lists them",
+                ));
             }
-            Err(error) => {
-                Err(error).on("read", &folder.0).map_err(|error| error.with_remedy("`cinderbox gc` removes it"))
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
+                Record::lost()
             }
-        }
+            Err(error) => return Err(error).on("read", &folder.0),
+        };
+        Ok(Sandbox::new(self, name, record))
     }
 
     /// Every sandbox, by name.
@@ -58,14 +65,13 @@ impl Store {
         Ok(self.names("sandboxes")?.iter().filter_map(|name| self.sandbox(name).ok()).collect())
     }
 
-    /// Removes this host's dead sandboxes, and returns their names.
-    pub(crate) fn remove_dead_sandboxes(&self) -> Result<Vec<String>> {
+    /// Removes this host's dead sandboxes, and returns their names. It adds to `stuck` why any is left.
+    pub(crate) fn remove_dead_sandboxes(&self, stuck: &mut Vec<Error>) -> Result<Vec<String>> {
         let mut removed = Vec::new();
-        for name in self.names("sandboxes")? {
-            let folder = Folder::of(self, &name);
-            // A record is unreadable only if its host lost power just after writing it.
-            if folder.record().map_or(true, |record| record.host.is_this_host()) && folder.remove_if_free(self)? {
-                removed.push(name);
+        for sandbox in self.sandboxes()?.iter().filter(|sandbox| sandbox.record.host.is_this_host()) {
+            match sandbox.remote.folder.remove_if_free(self) {
+                Ok(is_gone) => removed.extend(is_gone.then(|| sandbox.name().to_owned())),
+                Err(error) => stuck.push(error),
             }
         }
         Ok(removed)
@@ -74,8 +80,13 @@ impl Store {
 
 impl Sandbox {
     fn new(store: &Store, name: &str, record: Record) -> Self {
-        let timeout = record.terms.limits.timeout;
-        let remote = Remote { name: name.into(), folder: Folder::of(store, name), host: record.host.clone(), timeout };
+        let remote = Remote {
+            name: name.into(),
+            folder: Folder::of(store, name),
+            host: record.host.clone(),
+            timeout: record.terms.limits.timeout,
+            has_lost_record: record.is_lost(),
+        };
         Self { store: store.clone(), record, remote: Arc::new(remote), liveness: None }
     }
 
@@ -93,14 +104,14 @@ impl Sandbox {
     /// Replaces the hosts that it may connect to, and ends the connections that are no longer allowed. The secrets'
     /// hosts stay allowed. Later forks inherit the new rules, and earlier ones keep theirs.
     pub fn set_allowed(&self, rules: &[Rule]) -> Result<()> {
-        self.remote.ask(&Request::Allow(rules.into()), &[], Some(SUPERVISOR_TIMEOUT)).map(drop)
+        self.remote.ask(&Request::Allow(rules.into())).map(drop)
     }
 
     /// What the sandbox was denied or could not reach from `time` on: at most 20 that differ, oldest first.
     /// They are those of all its processes. A supervisor that is older than this call knows of none.
     pub fn denials_since(&self, time: SystemTime) -> Result<Vec<NetworkDenial>> {
         let request = Request::Denials(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-        match self.remote.ask(&request, &[], Some(SUPERVISOR_TIMEOUT)) {
+        match self.remote.ask(&request) {
             Ok(Answer::Denials(denials)) => Ok(denials),
             Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
             _ => Ok(Vec::new()),
@@ -116,7 +127,7 @@ impl Sandbox {
     }
 
     fn grants(&self) -> Result<Grants> {
-        match self.remote.ask(&Request::Grants, &[], Some(SUPERVISOR_TIMEOUT)) {
+        match self.remote.ask(&Request::Grants) {
             Ok(Answer::Grants(grants)) => Ok(*grants),
             Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
             // A supervisor that is older than the request has none.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use cinderbox_vmm::control;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal};
 
 use crate::agent::{Notice, Transport, describe_symptom};
@@ -25,6 +26,8 @@ pub struct Remote {
     pub host: HostId,
     /// How long the guest may take to answer.
     pub timeout: Duration,
+    /// Nothing is then known of its terms, so it can only be removed.
+    pub has_lost_record: bool,
 }
 
 impl Remote {
@@ -32,12 +35,25 @@ impl Remote {
         Arc::new(ForCalls(Arc::clone(self)))
     }
 
-    pub fn ask(&self, request: &Request, files: &[BorrowedFd<'_>], timeout: Option<Duration>) -> Result<Answer> {
-        self.receive(&self.send(request, files)?, timeout)
+    pub fn ask(&self, request: &Request) -> Result<Answer> {
+        self.receive(&self.send(request, &[])?)
     }
 
-    pub fn receive(&self, socket: &UnixStream, timeout: Option<Duration>) -> Result<Answer> {
-        match socket.set_read_timeout(timeout).and_then(|()| control::receive(socket)) {
+    /// For work that may take any time. It waits for as long as the supervisor still answers other questions.
+    pub fn ask_and_watch(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<Answer> {
+        let socket = self.send(request, files)?;
+        let interval = Timespec { tv_sec: 5, tv_nsec: 0 };
+        while matches!(
+            rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&interval)),
+            Ok(0) | Err(Errno::INTR)
+        ) {
+            self.ask(&Request::Status)?;
+        }
+        self.receive(&socket)
+    }
+
+    pub fn receive(&self, socket: &UnixStream) -> Result<Answer> {
+        match socket.set_read_timeout(Some(SUPERVISOR_TIMEOUT)).and_then(|()| control::receive(socket)) {
             Ok(Some((Answer::Failed(error), _))) => Err(error),
             Ok(Some((answer, _))) => Ok(answer),
             Ok(None) => Err(self.unreachable(&io::ErrorKind::UnexpectedEof.into())),
@@ -47,14 +63,14 @@ impl Remote {
 
     /// The supervisor's own word if it answers, and otherwise its last.
     pub fn status(&self) -> Status {
-        match self.ask(&Request::Status, &[], Some(SUPERVISOR_TIMEOUT)) {
+        match self.ask(&Request::Status) {
             Ok(Answer::Status(status)) => *status,
             _ => self.folder.last_status(),
         }
     }
 
     pub fn end(&self, reason: Error) {
-        if self.ask(&Request::End(reason), &[], Some(SUPERVISOR_TIMEOUT)).is_err() {
+        if self.ask(&Request::End(reason)).is_err() {
             let _ = self.kill_supervisor();
         }
     }
@@ -72,8 +88,22 @@ impl Remote {
     }
 
     pub fn send(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<UnixStream> {
+        if self.has_lost_record && !matches!(request, Request::End(_)) {
+            return Err(self.unreachable(&io::ErrorKind::NotFound.into()));
+        }
         let sent = self.folder.connect().and_then(|socket| control::send(&socket, request, files).map(|()| socket));
         sent.map_err(|error| self.unreachable(&error))
+    }
+
+    /// Why a sandbox is dead whose supervisor has left no word.
+    pub fn silent_death(&self) -> &'static str {
+        if self.has_lost_record {
+            "its record is empty or damaged, as after a loss of power"
+        } else if self.host.has_restarted() {
+            "the host has restarted"
+        } else {
+            "its supervisor was killed"
+        }
     }
 
     /// Why the supervisor gave no answer.
@@ -91,7 +121,7 @@ impl Remote {
             Error::new(ErrorKind::Host, format!("the supervisor of the sandbox {name} does not answer"), remove)
         } else if matches!(symptom.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | NotFound | UnexpectedEof)
         {
-            Error::new(ErrorKind::Host, format!("the sandbox {name} is dead: its supervisor was killed"), remove)
+            Error::new(ErrorKind::Host, format!("the sandbox {name} is dead: {}", self.silent_death()), remove)
         } else {
             Error::io(format_args!("reach the sandbox {name}"), symptom)
         }
@@ -116,11 +146,12 @@ impl Transport for Remote {
     fn explain(&self, symptom: &io::Error) -> Error {
         // Bytes that break the protocol are their own cause.
         if symptom.kind() != io::ErrorKind::InvalidData {
-            match self.ask(&Request::Explain, &[], Some(SUPERVISOR_TIMEOUT)) {
+            match self.ask(&Request::Explain) {
                 Err(error) => return error,
                 Ok(Answer::Status(ref status)) if let Some(ending) = &status.ending => {
                     return self.ended(ending.clone());
                 }
+                Ok(Answer::Status(ref status)) if let Some(cause) = &status.connect_failure => return cause.clone(),
                 Ok(_) => {}
             }
         }
@@ -128,13 +159,14 @@ impl Transport for Remote {
         Error::new(ErrorKind::GuestCrash, describe_symptom(symptom, self.timeout), remedy).caused_by(symptom)
     }
 
-    /// A save may be under way. A supervisor that takes longer still finds the request when it gets to it.
+    fn extension(&self) -> Option<Duration> {
+        let Ok(Answer::Status(status)) = self.ask(&Request::Status) else { return None };
+        self.timeout.checked_sub(status.paused_ago?).filter(|left| !left.is_zero() && status.ending.is_none())
+    }
+
+    /// It waits for a save that is under way.
     fn kill(&self, id: u64) {
-        let _ = self.ask(
-            &Request::Kill { id, after: Duration::ZERO },
-            &[],
-            Some(self.timeout.saturating_add(SUPERVISOR_TIMEOUT)),
-        );
+        let _ = self.ask_and_watch(&Request::Kill { id, after: Duration::ZERO }, &[]);
     }
 
     fn kill_later(&self, id: u64, after: Duration) -> Result<Option<UnixStream>> {
@@ -142,7 +174,7 @@ impl Transport for Remote {
     }
 
     fn notice(&self, id: u64) -> Option<Notice> {
-        match self.ask(&Request::Notice(id), &[], Some(SUPERVISOR_TIMEOUT)) {
+        match self.ask(&Request::Notice(id)) {
             Ok(Answer::Notice(notice)) => notice,
             _ => None,
         }
@@ -163,6 +195,10 @@ impl Transport for ForCalls {
 
     fn explain(&self, symptom: &io::Error) -> Error {
         of_sandbox(self.0.explain(symptom))
+    }
+
+    fn extension(&self) -> Option<Duration> {
+        self.0.extension()
     }
 }
 

@@ -1,62 +1,68 @@
-//! The workspace of a named sandbox, whose baseline lies in the sandbox's folder.
+//! A named sandbox's workspace: seeing its changes, and bringing them and its commits back.
 
-use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 
 use super::Sandbox;
-use crate::base::{Error, ErrorKind, Result, path_from_bytes};
-use crate::store::wait_for_lock;
+use crate::base::{Error, ErrorKind, Result};
 use crate::supervisor::wire::Note;
-use crate::types::Applied;
-use crate::workspace::{BASELINE_FILE, Baseline, Changes, Workspace};
-
-const LOCK: &str = "workspace-lock";
+use crate::types::{Applied, ApplyOptions, Bundle};
+use crate::workspace::{Changes, FileStat, NamedWorkspace};
 
 impl Sandbox {
     /// Writes what the sandbox has changed in its workspace as a patch for `git apply`, which is safe to print.
     /// It leads from the host's files as they are now, so for a conflict it would undo the host's change.
     pub fn diff(&self, patch: &mut dyn Write) -> Result<Changes> {
-        let (workspace, turn) = (self.workspace()?, self.hold_workspace()?);
-        let baseline = Baseline::read(&self.folder().join(BASELINE_FILE))?;
-        let fetched = workspace.fetch(self.remote.clone(), &baseline)?;
-        drop(turn);
-        workspace.diff(&fetched, &baseline, patch)
+        self.workspace()?.diff(patch)
+    }
+
+    /// The size of each file's part in that patch.
+    pub fn diff_stat(&self) -> Result<Vec<FileStat>> {
+        self.workspace()?.stat()
+    }
+
+    /// Writes the commits that were made in the workspace to `file` as a git bundle, with their branches' names.
+    /// Each further repository with new commits, such as a submodule, gets `file` with `.1`, `.2` and so on added.
+    /// Without any, it writes nothing.
+    pub fn bundle(&self, file: impl AsRef<Path>) -> Result<Vec<Bundle>> {
+        self.workspace()?.bundle(file.as_ref())
     }
 
     /// Makes the same changes in the host's folder. If a file changed on both sides, it writes nothing and fails
     /// with [`ErrorKind::Conflict`]. After any other failure, another call goes on where this one stopped.
     pub fn apply(&self) -> Result<Changes> {
-        let (workspace, _turn) = (self.workspace()?, self.hold_workspace()?);
+        self.apply_with(&ApplyOptions::default())
+    }
+
+    /// Like [`apply`](Self::apply), but it can merge, and can take only some files.
+    pub fn apply_with(&self, options: &ApplyOptions) -> Result<Changes> {
         let mut applied = Applied::default();
-        let outcome = self.fetch_and_apply(&workspace, &mut applied);
+        let outcome = self.workspace()?.apply(options, &mut applied);
         self.log(vec![Note::Applied(applied)]);
         outcome.map_err(|error| {
             self.log_failure(&error);
-            let remedy = format!("see `cinderbox diff {}`, and make both sides agree or undo one", self.name());
+            let remedy = format!(
+                "see `cinderbox diff {}`, and make both sides agree or undo one; or {}name the paths to apply",
+                self.name(),
+                if options.merge { "" } else { "try --merge, or " }
+            );
             if error.kind() == ErrorKind::Conflict { error.with_remedy(remedy) } else { error }
         })
     }
 
-    /// Keeps the baseline as it is for as long as the lock is held.
-    pub(super) fn hold_workspace(&self) -> Result<Option<File>> {
-        self.record.terms.workspace.is_some().then(|| wait_for_lock(&self.folder().join(LOCK))).transpose()
+    /// Call it before removing a sandbox whose work is wanted. Like `run --apply`, it saves the new commits and all
+    /// that it does not apply, in a folder under `unapplied` in the store whose name begins with the sandbox's.
+    pub fn conclude_workspace(&self, apply: bool) -> Result<Applied> {
+        let applied = self.workspace()?.conclude(self.name(), apply).inspect_err(|error| self.log_failure(error))?;
+        self.log(vec![Note::Applied(applied.clone())]);
+        Ok(applied)
     }
 
-    fn fetch_and_apply(&self, workspace: &Workspace, applied: &mut Applied) -> Result<Changes> {
-        let file = self.folder().join(BASELINE_FILE);
-        let mut baseline = Baseline::read(&file)?;
-        let fetched = workspace.fetch(self.remote.clone(), &baseline)?;
-        let outcome = workspace.apply(&fetched, &mut baseline, applied);
-        // What was written before a failure counts too.
-        let noted = baseline.write(&file);
-        outcome.and_then(|changes| noted.map(|()| changes))
-    }
-
-    fn workspace(&self) -> Result<Workspace> {
-        let Some(root) = &self.record.terms.workspace else {
+    pub(super) fn workspace(&self) -> Result<NamedWorkspace> {
+        let Some(workspace) = self.record.workspace(&self.store) else {
             let remedy = "create one with --workspace DIR, or fetch files with `cinderbox cp`";
             return Err(Error::invalid(format!("the sandbox {} has no workspace", self.name()), remedy));
         };
-        Ok(Workspace::new(&self.store, path_from_bytes(root), self.record.shape.disk))
+        NamedWorkspace::open(workspace, self.folder(), self.remote.clone())
     }
 }

@@ -27,7 +27,7 @@ use crate::network::{DRAIN_TIME, Gateway};
 use crate::store::Store;
 use crate::types::{Command, Diagnostics, Grants, Jail, Limits, Report};
 use crate::vm::{Source, Vm};
-use crate::workspace::{GuestCopy, Workspace};
+use crate::workspace::{GitEnvironment, GuestCopy, Workspace};
 
 /// The host name of every sandbox that has no name of its own.
 pub const HOSTNAME: &str = "cinderbox";
@@ -51,6 +51,11 @@ pub struct WorkspaceSpec<'a> {
     pub root: &'a Path,
     /// Who gets the copy; the image's user if unset.
     pub owner: Option<&'a str>,
+    /// The command's own PATH.
+    pub search_path: Option<&'a [u8]>,
+    pub git: &'a GitEnvironment,
+    /// That of a named sandbox, which keeps the baseline.
+    pub folder: Option<&'a Path>,
     /// A fork has the copy already.
     pub is_inherited: bool,
 }
@@ -84,14 +89,14 @@ impl Instance {
             audit.start(describe(&vm, &gateway, lineage), Connection::open(vm.clone())?)?;
         }
         let mut workspace = None;
-        if let Some(WorkspaceSpec { root, owner, is_inherited }) = spec.workspace {
+        if let Some(WorkspaceSpec { root, owner, search_path, git, folder, is_inherited }) = spec.workspace {
             if let Some(audit) = &audit {
                 audit.workspace(root)?;
             }
             if !is_inherited {
-                let (folder, owner) =
-                    (Workspace::new(store, root, vm.shape.disk), owner.or(vm.guest.image.user.as_deref()));
-                workspace = Some(GuestCopy::send(folder, vm.clone(), owner)?);
+                let owner = owner.or(vm.guest.image.user.as_deref());
+                let source = Workspace::new(store, root, vm.shape.disk).with_search_path(search_path, &vm.guest.image);
+                workspace = Some(GuestCopy::send(source, vm.clone(), owner, git, folder)?);
             }
         }
         // A sandbox without traffic pays for no thread.

@@ -16,7 +16,7 @@ use crate::base::Result;
 use crate::store::Store;
 use crate::types::{Command, Diagnostics, Moment, Options, Phases};
 use crate::vm::Source;
-use crate::workspace;
+use crate::workspace::{self, GitEnvironment};
 
 impl Store {
     /// Starts `command` in a fresh sandbox, which ends when the process has been waited for or is dropped.
@@ -34,6 +34,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     let (began, traced_from) = (Instant::now(), options.trace.then(Moment::now));
     command.check()?;
     let (root, owner) = (workspace::granted(store, options)?, command.user.as_deref());
+    let git = root.as_ref().map(|_| GitEnvironment::capture()).unwrap_or_default();
     let mut resolver = Resolver::new(store, options);
     let (instance, connection, launched) = loop {
         let Resolved { kvm, source, .. } = resolver.resolve()?;
@@ -46,7 +47,14 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
             name: None,
             grants: options.grants.clone(),
             audit: audit.map(|audit| (Arc::clone(audit), lineage)),
-            workspace: root.as_deref().map(|root| WorkspaceSpec { root, owner, is_inherited: false }),
+            workspace: root.as_deref().map(|root| WorkspaceSpec {
+                root,
+                owner,
+                search_path: command.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path.as_bytes()),
+                git: &git,
+                folder: None,
+                is_inherited: false,
+            }),
             outlives_commands: options.apply,
         };
         match Instance::start(store, &kvm, source, spec) {
@@ -54,6 +62,9 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
             Err(error) => resolver.recover(error)?,
         }
     };
+    if let Some(workspace) = &instance.workspace {
+        options.warn(&workspace.warnings);
+    }
     let mut process = instance.wake_and_run(connection, command)?;
 
     let (running, started) = (instance.running_since, process.started);

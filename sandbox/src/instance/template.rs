@@ -71,7 +71,7 @@ impl<'a> Template<'a> {
     }
 
     pub fn build(&self, kvm: &File) -> Result<()> {
-        staging::sweep(self.store)?;
+        staging::sweep(self.store);
         if self.folder.exists() {
             staging::discard(self.store, &self.folder)?;
         }
@@ -98,6 +98,7 @@ impl<'a> Template<'a> {
     /// Also returns the programs for which to record working sets: the first, and those that the image has.
     fn boot_and_save(&self, kvm: &File, folder: &Path) -> Result<(Manifest, Vec<&'static [&'static str]>)> {
         self.options.progress("building the template: booting");
+        Boot::verify_programs(self.store, self.options)?;
         let boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
         let (instance, mut connection) = self.start(kvm, Source::Boot(boot))?;
 
@@ -165,9 +166,9 @@ fn generation(stores_kernel: Option<&Metadata>) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-/// Removes the templates of other versions and of replaced kernels, and returns how many there were. Those over a week
-/// old go too: their host or their user's kernel may be gone, and one that is still wanted is quickly built again.
-pub fn remove_old(store: &Store) -> Result<usize> {
+/// Removes the templates of other versions and of replaced kernels. Those over a week old go too: their host or their
+/// user's kernel may be gone, and one that is still wanted is quickly built again.
+pub fn remove_old(store: &Store) -> Result<staging::Swept> {
     const WEEK: Duration = Duration::from_secs(7 * 86_400);
     let current = [generation(None), generation(store.kernel().metadata().ok().as_ref())];
     let is_old = |folder: &PathBuf| {
@@ -175,13 +176,11 @@ pub fn remove_old(store: &Store) -> Result<usize> {
         let built = folder.join(STATE_FILE).metadata().and_then(|state| state.modified());
         built.is_ok_and(|built| !is_current || built.elapsed().is_ok_and(|age| age > WEEK))
     };
-    let mut removed = 0;
+    let mut old = Vec::new();
     for image in entries(&store.root().join("images"))? {
-        for folder in entries(&image.join("templates"))?.into_iter().filter(is_old) {
-            removed += usize::from(staging::discard(store, &folder).is_ok());
-        }
+        old.extend(entries(&image.join("templates"))?.into_iter().filter(is_old));
     }
-    Ok(removed)
+    Ok(old.iter().map(|folder| staging::discard(store, folder)).collect())
 }
 
 /// Asks the host to cache a layer in huge pages, which makes restores faster for as long as they stay cached.

@@ -22,10 +22,10 @@ impl Store {
     /// Pages that later saves replaced are left out.
     pub fn export_snapshot(&self, name: &str, to: impl Write) -> Result<()> {
         let (_, snapshot) = snapshots::open(self, name)?;
-        // Damage would otherwise leave with fresh checksums.
-        snapshot.verify().map_err(|error| snapshots::refusal(name, error.into()))?;
         let staging = Staging::new(self)?;
         let flat = snapshot.contents.flatten(new_layer(&staging.path())?).on("write to", &staging.path())?;
+        // The copy has fresh checksums, so what it was read from is checked after the reading.
+        snapshot.verify().map_err(|error| snapshots::refusal(name, error.into()))?;
         let [memory, disk] = [Space::Memory, Space::Disk].map(|space| flat.table(space).clone());
         let (layers, added_pages) = (flat.layers(), flat.layers().iter().map(|layer| layer.pages).sum());
         let manifest = Manifest { layers, added_pages, memory, disk, ..snapshot.manifest };

@@ -69,6 +69,16 @@ impl Embedded {
     }
 }
 
+/// Removes the store's copies that differ from this program's own, so that their next use writes them again.
+pub fn remove_damaged(store: &Store) {
+    for program in [&MONITOR, &INITRAMFS] {
+        let path = program.path(store);
+        if fs::read(&path).is_ok_and(|copy| copy != program.bytes) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
 /// Removes the copies that other builds wrote over a week ago, and returns how many there were.
 pub fn remove_old(store: &Store) -> Result<usize> {
     let is_old = |path: &PathBuf| {

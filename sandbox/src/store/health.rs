@@ -1,10 +1,6 @@
 //! Checks whether a store has what a sandbox needs.
 
-use std::fs;
-
-use cinderbox_snapshot::IMAGE_FILE;
-
-use super::{Store, image, installed};
+use super::{Store, embedded, image, installed};
 use crate::base::{Context, Error, ErrorKind, Result, format_size};
 use crate::types::{Check, DEFAULT_IMAGE, Options, Verdict};
 
@@ -19,16 +15,17 @@ impl Store {
     }
 
     fn check_kernel(&self) -> Result<String> {
-        self.open_kernel(None).map(|_| self.kernel().display().to_string())
+        self.open_kernel(None)?;
+        embedded::remove_damaged(self);
+        self.verify_kernel().map(|()| self.kernel().display().to_string())
     }
 
     fn check_image(&self) -> Result<String> {
-        let folder = image::find(self, DEFAULT_IMAGE)?;
-        let (expected, path) = (image::info(&folder)?.len, folder.join(IMAGE_FILE));
-        match fs::metadata(&path).on("inspect", &path)?.len() == expected {
-            true => Ok(format!("default, {}", format_size(expected))),
-            false => Err(Error::new(ErrorKind::Host, "the default image is damaged", "run `cinderbox setup` again")),
-        }
+        let removed = match self.verify_image(DEFAULT_IMAGE)? {
+            0 => String::new(),
+            count => format!("; damaged templates removed: {count}"),
+        };
+        Ok(format!("default, {}{removed}", format_size(image::info(&image::find(self, DEFAULT_IMAGE)?)?.len)))
     }
 
     fn check_space(&self) -> Result<String> {

@@ -11,7 +11,7 @@ use cinderbox_rootfs::source;
 use super::{Store, create_folder, image, wait_for_lock};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::image::ImageOptions;
-use crate::store::setup::{ORIGIN_FILE, stamp};
+use crate::store::setup::{ORIGIN_FILE, Proof, stamp};
 use crate::store::staging::Staging;
 use crate::types::{DEFAULT_IMAGE, Options};
 
@@ -42,7 +42,7 @@ pub fn adopt(store: &Store, options: &Options) -> Result<bool> {
     if is_ours {
         let (mut unpacking, options) = (ImageOptions::default(), options.clone());
         unpacking.on_progress(move |_| options.progress("unpacking the default image"));
-        take_image(store, &package, &unpacking)?;
+        take_image(store, &package, Proof::Stamp, &unpacking)?;
     }
     let is_packaged =
         fs::read_link(store.kernel()).is_ok_and(|to| to.ends_with(Path::new("lib/cinderbox").join(KERNEL)));
@@ -65,9 +65,9 @@ pub fn take_kernel(store: &Store, package: &Path) -> Result<()> {
         .on("create", &store.kernel())
 }
 
-pub fn take_image(store: &Store, package: &Path, options: &ImageOptions) -> Result<()> {
+pub fn take_image(store: &Store, package: &Path, proof: Proof, options: &ImageOptions) -> Result<()> {
     let path = package.join(IMAGE);
-    store.install_default_image(&format!("{ORIGIN} {:?}", stamp(&path)), options, |builder, work| {
+    store.install_default_image(&format!("{ORIGIN} {:?}", stamp(&path)), proof, options, |builder, work| {
         let imported = source::import_stream(File::open(&path).on("open", &path)?, DEFAULT_IMAGE, builder, work);
         imported.map_err(|error| Error::from(error).prefixed(format_args!("cannot unpack {}", path.display())))
     })

@@ -8,7 +8,9 @@ pub mod embedded;
 mod health;
 pub mod image;
 pub mod installed;
+mod kernel;
 pub mod registry;
+pub mod sealed;
 pub mod setup;
 pub mod snapshots;
 pub mod staging;
@@ -21,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 use cinderbox_snapshot::{LayerId, LayerWriter};
 
-use crate::base::{Context, Error, ErrorKind, Result, random, random_name};
+use crate::base::{Context, Error, Result, random, random_name};
 
 /// Where cinderbox keeps its state. Any number of processes may use one store at once.
 #[derive(Clone, Debug)]
@@ -58,29 +60,6 @@ impl Store {
     /// The store's folder, as an absolute path.
     pub fn root(&self) -> &Path {
         &self.root
-    }
-
-    pub(crate) fn kernel(&self) -> PathBuf {
-        self.root.join("kernel/vmlinux")
-    }
-
-    /// Opens the user's `own` kernel, or else the store's.
-    pub(crate) fn open_kernel(&self, own: Option<&Path>) -> Result<File> {
-        let Some(path) = own else {
-            let kernel = File::open(self.kernel()).on("open the guest kernel", &self.kernel());
-            return kernel.map_err(|error| match error.kind() {
-                ErrorKind::NotFound => error.with_remedy("build it with `cinderbox setup`"),
-                _ => error,
-            });
-        };
-        // Opening a FIFO would wait for ever.
-        if !path.metadata().on("open the kernel", path)?.is_file() {
-            return Err(Error::invalid(
-                format!("the kernel {} is not a file", path.display()),
-                "give --kernel a vmlinux",
-            ));
-        }
-        File::open(path).on("open the kernel", path)
     }
 
     /// A folder of the store, created if it is missing.

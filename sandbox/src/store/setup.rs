@@ -13,7 +13,7 @@ use cinderbox_rootfs::Builder;
 use cinderbox_rootfs::source::{Imported, Reference, Remote, Work};
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
-use super::{Store, image, installed, staging};
+use super::{Store, embedded, image, installed, staging};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::image::ImageOptions;
 use crate::store::staging::Staging;
@@ -35,6 +35,14 @@ const REFERENCE_VARIABLE: &str = "CINDERBOX_DEFAULT_IMAGE";
 /// Debian 12 too, and with the same programs as the recipe's image.
 const PUBLIC_IMAGE: &str = "python:3.12-bookworm";
 
+/// What shows that the default image is as it was installed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Proof {
+    /// Its [`stamp`], which is all that a start can afford.
+    Stamp,
+    Checksum,
+}
+
 impl Store {
     /// Puts the guest kernel and the default image into the store, and builds them first unless they are in the
     /// user's cache or came with the program. The builds take minutes, and write their progress to standard error.
@@ -42,7 +50,8 @@ impl Store {
     /// The image comes from a registry instead if Debian's tools are missing, or `CINDERBOX_DEFAULT_IMAGE` names one.
     /// `options` are for that pull.
     pub fn setup(&self, options: &ImageOptions) -> Result<()> {
-        staging::sweep(self)?;
+        staging::sweep(self);
+        embedded::remove_damaged(self);
         let package = installed::folder(self);
         match &package {
             Some(package) => installed::take_kernel(self, package)?,
@@ -50,7 +59,7 @@ impl Store {
         }
         match env::var_os(REFERENCE_VARIABLE).filter(|reference| !reference.is_empty()) {
             Some(reference) => self.pull_default_image(&reference.to_string_lossy(), REFERENCE_VARIABLE, options),
-            None if let Some(package) = &package => installed::take_image(self, package, options),
+            None if let Some(package) = &package => installed::take_image(self, package, Proof::Checksum, options),
             None => self.build_default_image(IMAGE, PUBLIC_IMAGE, options),
         }
     }
@@ -68,17 +77,6 @@ impl Store {
         Command::new("bash").arg(staging.path().join(recipe[0].0)).stderr(Stdio::inherit()).output().to("start bash")
     }
 
-    fn install_kernel(&self, built: &Path) -> Result<()> {
-        if stamp(built).is_some() && stamp(built) == stamp(&self.kernel()) {
-            return Ok(());
-        }
-        let staging = Staging::new(self)?;
-        let copy = staging.path().join("vmlinux");
-        copy_with_time(built, &copy)?;
-        self.folder("kernel")?;
-        fs::rename(&copy, self.kernel()).on("create", &self.kernel())
-    }
-
     fn build_default_image(&self, recipe: Recipe, fallback: &str, options: &ImageOptions) -> Result<()> {
         let output = self.follow(recipe)?;
         if output.status.code() == Some(LACKS_TOOLS) {
@@ -87,7 +85,7 @@ impl Store {
         }
         let tarball = &built("the default image", &output)?;
         let origin = format!("{} {:?} {}", tarball.display(), stamp(tarball), env!("CARGO_PKG_VERSION"));
-        self.install_default_image(&origin, options, |builder, _| {
+        self.install_default_image(&origin, Proof::Checksum, options, |builder, _| {
             match builder.add_layer(&mut File::open(tarball).on("open", tarball)?).map_err(Error::from) {
                 Err(error) if error.kind() == ErrorKind::Invalid => {
                     Err(error.with_remedy(format!("remove {}, and run `cinderbox setup` again", tarball.display())))
@@ -101,7 +99,7 @@ impl Store {
     fn pull_default_image(&self, reference: &str, reason: &str, options: &ImageOptions) -> Result<()> {
         let pulled = image::outside_any_runtime(|| {
             let reference = Reference::parse(reference)?;
-            self.install_default_image(&reference.to_string(), options, |builder, work| {
+            self.install_default_image(&reference.to_string(), Proof::Checksum, options, |builder, work| {
                 let _ = writeln!(io::stderr(), "Pulling {reference} as the default image...");
                 let config = Remote::resolve(&reference, options.registry_settings())?.add_to(builder, work)?;
                 builder.add_user("user", 1000)?;
@@ -113,17 +111,18 @@ impl Store {
             .map_err(|error| error.prefixed(format_args!("cannot pull {reference:?} as the default image ({reason})")))
     }
 
-    /// Does nothing if the default image came from `origin` and is untouched.
+    /// Does nothing if the default image came from `origin`, and is whole by this `proof`.
     pub(crate) fn install_default_image(
         &self,
         origin: &str,
+        proof: Proof,
         options: &ImageOptions,
         fill: impl FnOnce(&mut Builder, &Work) -> Result<Imported>,
     ) -> Result<()> {
         let record = |folder: &Path| format!("{origin}\n{:?}\n", stamp(&folder.join(IMAGE_FILE)));
         let is_current = |folder: PathBuf| {
             fs::read_to_string(folder.join(ORIGIN_FILE)).is_ok_and(|found| found == record(&folder))
-                && image::info(&folder).is_ok()
+                && (proof == Proof::Stamp || image::is_whole(self, &folder))
         };
         if image::find(self, DEFAULT_IMAGE).is_ok_and(is_current) {
             return Ok(());

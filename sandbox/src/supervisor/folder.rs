@@ -1,17 +1,15 @@
 //! A sandbox's folder. Its supervisor holds the lock in it, so life is never judged by a process id.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
-use minicbor::{Decode, Encode};
-
 use super::wire::{Record, Status};
-use crate::base::{Context, Result};
-use crate::store::{Store, open_lock, staging};
+use crate::base::{Context, Error, Result};
+use crate::store::{Store, open_lock, sealed, staging};
 
 const LOCK: &str = "lock";
 const RECORD: &str = "record";
@@ -26,19 +24,27 @@ impl Folder {
     }
 
     pub fn record(&self) -> io::Result<Record> {
-        self.read(RECORD)
+        sealed::decode(&fs::read(self.0.join(RECORD))?)
     }
 
     pub fn write_record(&self, record: &Record) -> Result<()> {
-        self.write(RECORD, record).on("write to", &self.0)
+        self.write(RECORD, &sealed::encode(record)).on("write to", &self.0)
     }
 
     pub fn last_status(&self) -> Status {
-        self.read(STATUS).unwrap_or_default()
+        fs::read(self.0.join(STATUS)).ok().and_then(|bytes| minicbor::decode(&bytes).ok()).unwrap_or_default()
     }
 
     pub fn write_status(&self, status: &Status) -> io::Result<()> {
-        self.write(STATUS, status)
+        self.write(STATUS, &encode(status))
+    }
+
+    /// On a full disk it keeps only why the sandbox ended, in the room that the earlier status has.
+    pub fn write_last_status(&self, status: &Status) -> io::Result<()> {
+        self.write_status(status).or_else(|_| {
+            let brief = Status { ending: status.ending.as_ref().map(Error::abridged), ..Status::default() };
+            File::options().write(true).open(self.0.join(STATUS))?.write_all(&encode(&brief))
+        })
     }
 
     /// Takes the lock and opens the socket, for a supervisor.
@@ -81,13 +87,13 @@ impl Folder {
         open(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()))
     }
 
-    fn read<T: for<'a> Decode<'a, ()>>(&self, name: &str) -> io::Result<T> {
-        minicbor::decode(&fs::read(self.0.join(name))?).map_err(io::Error::other)
-    }
-
-    fn write(&self, name: &str, value: &impl Encode<()>) -> io::Result<()> {
+    fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let draft = self.0.join("draft");
-        fs::write(&draft, minicbor::to_vec(value).expect("a Vec accepts every write"))?;
+        fs::write(&draft, bytes)?;
         fs::rename(draft, self.0.join(name))
     }
+}
+
+fn encode(status: &Status) -> Vec<u8> {
+    minicbor::to_vec(status).expect("a Vec accepts every write")
 }

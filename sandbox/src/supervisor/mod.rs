@@ -15,14 +15,16 @@ use std::io::{self, Read};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot, WorkingSet};
 use cinderbox_vmm::control;
+use rustix::process::{Resource, Rlimit};
 
 use self::expiry::Expiry;
 use self::folder::Folder;
+use self::save::Pause;
 use self::wire::{Answer, Plan, Record, Status};
 use crate::audit::{Audit, Lineage, Log, Reason};
 use crate::base::{Context, Error, ErrorKind, Result, lock, path_from_bytes};
@@ -30,6 +32,7 @@ use crate::instance::{Instance, Spec, WorkspaceSpec};
 use crate::store::{Store, staging};
 use crate::types::{Diagnostics, GrantsInfo, Report};
 use crate::vm::{Boot, Source};
+use crate::workspace::NamedWorkspace;
 
 /// A guest that floods its console makes the status file change no more often than this.
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
@@ -41,7 +44,8 @@ struct Supervisor {
     expiry: Mutex<Expiry>,
     /// Saves take turns, and the end waits for its turn too.
     saving: Mutex<()>,
-    last_pause: Mutex<Option<Duration>>,
+    pause: Mutex<Pause>,
+    resumed: Condvar,
     /// Whether the audit log had all of the guest's reports when the sandbox was removed.
     caught_up: AtomicBool,
     /// The creator of a transient sandbox has gone.
@@ -57,11 +61,14 @@ pub fn main() -> ! {
     }
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir("/");
+    // The usual soft limit is too low for a sandbox's commands and connections.
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     // SAFETY: nothing else in this process uses its standard input.
     let creator: &UnixStream = Box::leak(Box::new(unsafe { UnixStream::from_raw_fd(0) }));
     if let Ok(Some((plan, files))) = control::receive(creator) {
         match Supervisor::start(&plan, files) {
-            Ok((supervisor, listener)) => match control::send(creator, &Answer::Done, &[]) {
+            Ok((supervisor, listener)) => match control::send(creator, &supervisor.answer_to(&plan), &[]) {
                 Ok(()) => Arc::new(supervisor).serve(listener, plan.transient.then_some(creator)),
                 // Nobody has learnt of this sandbox.
                 Err(_) => {
@@ -96,9 +103,13 @@ impl Supervisor {
         let (lock, listener) = staged.occupy().on("write to", &staged.0)?;
         let _ = fs::remove_file(staged.0.join(STATE_FILE));
 
+        let git = plan.git.clone().unwrap_or_default();
         let workspace = terms.workspace.as_ref().map(|root| WorkspaceSpec {
             root: path_from_bytes(root),
             owner: terms.user.as_deref(),
+            search_path: None,
+            git: &git,
+            folder: Some(&staged.0),
             is_inherited: parent.is_some(),
         });
         let log = terms.audit.map(|file| Log::open(path_from_bytes(&file), plan.audit_id.clone(), Some(&plan.name)));
@@ -114,11 +125,10 @@ impl Supervisor {
             outlives_commands: true,
         };
         let (instance, connection) = Instance::start(&store, &kvm, source, spec)?;
-        if let Some(workspace) = &instance.workspace {
-            workspace.move_baseline_to(&staged.0)?;
-        }
         instance.wake(connection)?;
 
+        // It holds the room for why the sandbox ends, even if that is a full disk.
+        staged.write_status(&Status::default()).on("write to", &staged.0)?;
         let folder = Folder::of(&store, &plan.name);
         staging::rename(&staged.0, &folder.0)?;
         let supervisor = Self {
@@ -127,12 +137,20 @@ impl Supervisor {
             instance,
             expiry: Mutex::new(Expiry::after(terms.ttl, None)),
             saving: Mutex::default(),
-            last_pause: Mutex::default(),
+            pause: Mutex::default(),
+            resumed: Condvar::new(),
             caught_up: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
             _lock: lock,
         };
         Ok((supervisor, listener))
+    }
+
+    fn answer_to(&self, plan: &Plan) -> Answer {
+        match &self.instance.workspace {
+            Some(workspace) if plan.git.is_some() => Answer::Started(workspace.warnings.clone()),
+            _ => Answer::Done,
+        }
     }
 
     /// Returns when the sandbox has ended, which it does at the latest when its `liveness` socket closes.
@@ -161,9 +179,9 @@ impl Supervisor {
         } else if self.abandoned.load(Ordering::SeqCst) {
             let _ = staging::discard(&self.store, &self.folder.0);
             // A creator that was killed has left its checkpoints too.
-            let _ = staging::sweep(&self.store);
+            staging::sweep(&self.store);
         } else {
-            let _ = self.folder.write_status(&self.status());
+            let _ = self.folder.write_last_status(&self.status());
         }
     }
 
@@ -184,7 +202,17 @@ impl Supervisor {
         // Nothing more is ever sent.
         let _ = liveness.read_exact(&mut [0]);
         self.abandoned.store(true, Ordering::SeqCst);
+        // Nobody is left to tell of a failure.
+        let _ = self.save_workspace();
         self.instance.vm.monitor.end(Error::new(ErrorKind::NotFound, "the sandbox was removed", ""));
+    }
+
+    fn save_workspace(&self) -> Result<()> {
+        let record = self.folder.record().on("read", &self.folder.0)?;
+        let is_wanted = record.terms.save_if_abandoned == Some(true) && self.instance.vm.monitor.ending().is_none();
+        let Some(workspace) = record.workspace(&self.store).filter(|_| is_wanted) else { return Ok(()) };
+        let name = self.folder.0.file_name().unwrap_or_default().to_string_lossy();
+        NamedWorkspace::open(workspace, &self.folder.0, self.instance.clone())?.conclude(&name, false).map(drop)
     }
 
     fn end_instance(&self, expired: bool) {
@@ -203,13 +231,16 @@ impl Supervisor {
     fn status(&self) -> Status {
         let (monitor, gateway) = (&self.instance.vm.monitor, &self.instance.gateway);
         let (console, log) = monitor.logs();
+        let pause = *lock(&self.pause);
         Status {
             supervisor_pid: std::process::id(),
             monitor_pid: monitor.pid(),
             console,
             log,
             usage: monitor.usage().map(|usage| (usage.cpu, usage.peak_memory_bytes)),
-            last_pause: *lock(&self.last_pause),
+            last_pause: pause.length,
+            paused_ago: pause.ago(),
+            connect_failure: monitor.connect_failure(),
             ending: monitor.ending(),
             expires_at: lock(&self.expiry).date(),
             jail: monitor.jail(),

@@ -15,6 +15,7 @@ use crate::audit::{Invocation, Outcome, Text};
 use crate::base::{Error, ErrorKind};
 use crate::types::policy::ProxySettings;
 use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, NetworkDenial, Port, Report, Secret};
+use crate::workspace::GitEnvironment;
 
 /// One value to a line: a label, and the bytes in hexadecimal.
 const RECORDING: &str = include_str!("recorded.txt");
@@ -91,6 +92,7 @@ fn the_record_is_as_recorded() {
         audit: Some(bytes("/audit")),
         timeout: Some(seconds(3)),
         workspace: Some(bytes("/project")),
+        ..Terms::default()
     };
     let record = Record {
         host: HostId { name: "host".into(), machine_id: "machine".into(), boot_id: "boot".into() },
@@ -120,9 +122,14 @@ fn the_status_is_as_recorded() {
         jail: Some(Layers { not_root: true, namespaces: false, landlock: true }),
         grants: Some(GrantsInfo::from(&grants())),
         denials: Some("denied\n".into()),
+        ..Status::default()
     };
     check("status", status);
     check("status-empty", Status::default());
+    check(
+        "status-troubled",
+        Status { paused_ago: Some(seconds(1)), connect_failure: Some(error()), ..Status::default() },
+    );
 }
 
 #[test]
@@ -141,6 +148,7 @@ fn the_plan_is_as_recorded() {
         audit_id: Some("id".into()),
         grants: grants(),
         transient: true,
+        git: None,
     };
     check("plan", plan);
 }
@@ -154,7 +162,8 @@ fn requests_are_as_recorded() {
         user: Some("bob".into()),
         ..Start::default()
     };
-    let applied = Applied { added: 1, changed: 2, removed: 3, conflicts: 4, saved: Some("/saved".into()) };
+    let applied =
+        Applied { added: 1, changed: 2, removed: 3, conflicts: 4, saved: Some("/saved".into()), ..Applied::default() };
     let notes = vec![
         Note::Saved(Text::new("saved")),
         Note::Forked(Text::new("forked")),
@@ -179,6 +188,8 @@ fn requests_are_as_recorded() {
 
 #[test]
 fn answers_are_as_recorded() {
+    check("answer-started", Answer::Started(vec!["a".into()]));
+    check("git-environment", GitEnvironment::new([("A", "b".into())]));
     check("answer-done", Answer::Done);
     check("answer-failed", Answer::Failed(error()));
     check("answer-status", Answer::Status(Box::default()));

@@ -29,7 +29,7 @@ impl Supervisor {
                     rustix::event::poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&prompt)) == Ok(1);
                 match has_spoken.then(|| control::receive(&client)) {
                     // Every `exec` waits for this one, and a thread would take longer to start than it does.
-                    Some(Ok(Some((Request::Connect, _)))) => {
+                    Some(Ok(Some((Request::Connect, _)))) if !lock(&self.pause).is_on => {
                         self.connect(&client);
                         Ok(())
                     }
@@ -41,8 +41,9 @@ impl Supervisor {
                     }
                 }
             });
-            if served.is_err() {
+            if let Err(error) = served {
                 // Out of descriptors or threads, until other clients finish.
+                self.instance.vm.monitor.note_connect_failure(Error::io("take another client of the sandbox", &error));
                 std::thread::sleep(STATUS_INTERVAL);
             }
         }
@@ -50,7 +51,10 @@ impl Supervisor {
 
     /// A failure closes the connection, and the client then asks why.
     fn connect(&self, client: &UnixStream) {
-        let _ = self.instance.vm.monitor.send(&Command::Connect { port: AGENT_PORT }, &[client.as_fd()]);
+        let monitor = &self.instance.vm.monitor;
+        if let Err(cause) = monitor.send(&Command::Connect { port: AGENT_PORT }, &[client.as_fd()]) {
+            monitor.note_connect_failure(cause);
+        }
     }
 
     fn answer(&self, client: &UnixStream, received: std::io::Result<Option<(Request, Vec<OwnedFd>)>>) {
@@ -63,7 +67,11 @@ impl Supervisor {
             }
         };
         let answer = match request {
-            Request::Connect => return self.connect(client),
+            Request::Connect => {
+                // A monitor that is saving reads no commands, and too many would fill its socket.
+                drop(self.resumed.wait_while(lock(&self.pause), |pause| pause.is_on));
+                return self.connect(client);
+            }
             Request::Save { folder } => self.save(path_from_bytes(&folder)).into(),
             Request::Expire { ttl, save_as } => self.expire(ttl, save_as),
             Request::Wake => self.wake().into(),

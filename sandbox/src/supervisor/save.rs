@@ -1,7 +1,7 @@
 //! Saving the guest.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cinderbox_protocol::Request;
 
@@ -12,6 +12,20 @@ use crate::store::{link, snapshots};
 
 /// How long the guest's processes get to stop for a save. The save is consistent even if they do not.
 const FREEZE_DEADLINE_MS: u32 = 1000;
+
+/// The latest time for which a save kept the guest from answering.
+#[derive(Clone, Copy, Default)]
+pub struct Pause {
+    pub is_on: bool,
+    pub length: Option<Duration>,
+    ended: Option<Instant>,
+}
+
+impl Pause {
+    pub fn ago(self) -> Option<Duration> {
+        if self.is_on { Some(Duration::ZERO) } else { self.ended.map(|time| time.elapsed()) }
+    }
+}
 
 impl Supervisor {
     pub(super) fn save_at_expiry(&self) -> Result<()> {
@@ -28,10 +42,12 @@ impl Supervisor {
         // An agent that does not answer cannot hold the save up, nor spoil it.
         let grace = agent.grace();
         let mut agent = agent.undiagnosed().with_timeout(grace);
+        lock(&self.pause).is_on = true;
         agent.is_answered(Request::Freeze { deadline_ms: FREEZE_DEADLINE_MS });
         let captured = vm.capture(&self.folder.0);
         agent.is_answered(Request::Thaw);
-        *lock(&self.last_pause) = Some(began.elapsed());
+        *lock(&self.pause) = Pause { is_on: false, length: Some(began.elapsed()), ended: Some(Instant::now()) };
+        self.resumed.notify_all();
 
         let manifest = vm.manifest(&self.folder.0, captured?)?;
         manifest.remove_unused_layers(&self.folder.0).on("clean", &self.folder.0)?;

@@ -11,8 +11,11 @@ use minicbor::{Decode, Encode};
 
 use crate::agent::Notice;
 use crate::audit::{Event, Invocation, Text};
+use crate::base::path_from_bytes;
 use crate::base::{Error, Result};
+use crate::store::Store;
 use crate::types::{Applied, Grants, GrantsInfo, Limits, NetworkDenial, Rule};
+use crate::workspace::{GitEnvironment, Workspace};
 
 /// The name under which a program that has this library becomes a supervisor.
 pub const PROGRAM_NAME: &str = "cinderbox-supervisor";
@@ -45,7 +48,7 @@ pub struct Record {
 }
 
 /// What a sandbox's forks inherit, and its snapshots do not.
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Terms {
     #[n(0)]
     pub env: Vec<(Bytes, Bytes)>,
@@ -65,6 +68,8 @@ pub struct Terms {
     /// The absolute path of the workspace.
     #[n(7)]
     pub workspace: Option<Bytes>,
+    #[n(9)]
+    pub save_if_abandoned: Option<bool>,
 }
 
 /// Tells the hosts that share a store apart.
@@ -101,6 +106,9 @@ pub struct Plan {
     /// The sandbox ends when the connection that brought this plan does.
     #[n(16)]
     pub transient: bool,
+    /// The creator's. If it is there, the answer is `Started`.
+    #[n(17)]
+    pub git: Option<GitEnvironment>,
 }
 
 /// The first message on a connection to a supervisor.
@@ -190,6 +198,9 @@ pub enum Answer {
     Notice(#[n(0)] Option<Notice>),
     #[n(34)]
     Denials(#[n(0)] Vec<NetworkDenial>),
+    /// Answers a plan, with warnings for the user.
+    #[n(35)]
+    Started(#[n(0)] Vec<String>),
 }
 
 /// Also the `status` file, which keeps the latest for when the supervisor is gone.
@@ -218,6 +229,12 @@ pub struct Status {
     pub grants: Option<GrantsInfo>,
     #[n(9)]
     pub denials: Option<String>,
+    /// How long ago a save last kept the guest from answering. Zero while one does.
+    #[n(17)]
+    pub paused_ago: Option<Duration>,
+    /// Why a connection did not reach the guest a moment ago.
+    #[n(18)]
+    pub connect_failure: Option<Error>,
 }
 
 impl From<Result<()>> for Answer {
@@ -237,11 +254,43 @@ impl From<Note> for Event {
     }
 }
 
+impl Record {
+    pub fn workspace(&self, store: &Store) -> Option<Workspace> {
+        let root = path_from_bytes(self.terms.workspace.as_ref()?);
+        let own = self.terms.env.iter().rfind(|(name, _)| **name == b"PATH").map(|(_, path)| path.as_slice());
+        Some(Workspace::new(store, root, self.shape.disk).with_search_path(own, &self.image))
+    }
+
+    /// Stands for a record that is empty or damaged, as after a loss of power.
+    pub fn lost() -> Self {
+        Self {
+            host: HostId::of_this_host(),
+            created_at: 0,
+            shape: Shape { cpus: 0, memory: 0, disk: 0 },
+            image: Image::default(),
+            snapshot: None,
+            parent: None,
+            terms: Terms::default(),
+            id: 0,
+            cpu_baseline: None,
+        }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.shape.cpus == 0
+    }
+}
+
 impl HostId {
     pub fn of_this_host() -> Self {
         let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
         let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
         Self { name, machine_id: read("/etc/machine-id"), boot_id: read("/proc/sys/kernel/random/boot_id") }
+    }
+
+    /// Whether this host has started again since it ran the sandbox.
+    pub fn has_restarted(&self) -> bool {
+        Self::of_this_host().boot_id != self.boot_id
     }
 
     /// Whether this host can tell if a sandbox of that one lives: they share a kernel, as containers do, or it

@@ -81,3 +81,13 @@ impl Transport for MockAgent {
         TIMEOUT
     }
 }
+
+/// The paths that a workspace finds in the bytes of git's index.
+pub fn index_paths(index: &[u8], hash_len: usize) -> Vec<Vec<u8>> {
+    workspace::git::index::paths(index, hash_len)
+}
+
+/// The header that the host would write for a guest's bundle, and the pack that follows it.
+pub fn bundle_header(mut bundle: &[u8]) -> Option<(String, &[u8])> {
+    workspace::bundle::Header::read(&mut bundle).map(|header| (header.render(), bundle))
+}

@@ -57,7 +57,8 @@ pub struct Options {
     pub console: bool,
     /// Give the report of [`Store::run`](crate::Store::run) a [`Trace`](crate::Trace).
     pub trace: bool,
-    pub(super) progress: Progress,
+    pub(super) progress: Listener,
+    pub(super) warnings: Listener,
 }
 
 /// What [`Store::create`](crate::Store::create) needs beyond the machine's [`Options`].
@@ -79,6 +80,19 @@ pub struct Settings {
     /// Remove the sandbox when its handle and all clones of that are gone, even if this process is killed.
     /// Forks do not inherit this.
     pub transient: bool,
+    /// If a transient sandbox loses its last handle before it is removed, first save its workspace's changes and
+    /// commits, as [`Sandbox::conclude_workspace`](crate::Sandbox::conclude_workspace) does.
+    pub save_if_abandoned: bool,
+}
+
+/// Which changes [`Sandbox::apply_with`](crate::Sandbox::apply_with) takes, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ApplyOptions {
+    /// Merge a text file that changed on both sides, unless the changes overlap.
+    pub merge: bool,
+    /// Only these files and folders, from the workspace's top; all if empty.
+    pub paths: Vec<PathBuf>,
 }
 
 /// The options that hold for a sandbox's whole life, and for its forks. A sandbox's record stores them.
@@ -106,19 +120,31 @@ pub(crate) struct Diagnostics {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Progress(Option<Arc<Listener>>);
-type Listener = dyn Fn(&str) + Send + Sync;
+pub(super) struct Listener(Option<Arc<Callback>>);
+type Callback = dyn Fn(&str) + Send + Sync;
 
-impl fmt::Debug for Progress {
+impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Progress")
+        f.write_str("Listener")
     }
 }
 
 impl Options {
     /// Tells `listener` of each slow step before the start, such as building a template.
     pub fn on_progress(&mut self, listener: impl Fn(&str) + Send + Sync + 'static) {
-        self.progress = Progress(Some(Arc::new(listener)));
+        self.progress = Listener(Some(Arc::new(listener)));
+    }
+
+    /// Tells `listener` what its user should know of a start, such as that git will not work in the workspace. Each is
+    /// one line that is safe to print.
+    pub fn on_warning(&mut self, listener: impl Fn(&str) + Send + Sync + 'static) {
+        self.warnings = Listener(Some(Arc::new(listener)));
+    }
+
+    pub(crate) fn warn(&self, warnings: &[String]) {
+        if let Some(listener) = &self.warnings.0 {
+            warnings.iter().for_each(|warning| listener(warning));
+        }
     }
 
     pub(crate) fn progress(&self, step: &str) {

@@ -1,5 +1,6 @@
 //! How a command ended, and what is reported with that.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use cinderbox_protocol::{Exit, Status};
@@ -8,7 +9,7 @@ use minicbor::{Decode, Encode};
 use serde::{Serialize, Serializer};
 
 use super::Trace;
-use crate::base::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind, printable};
 
 /// How a command ended, and what it cost. As JSON, this is what `--report` writes.
 #[derive(Clone, Debug, Serialize, Encode, Decode)]
@@ -161,6 +162,48 @@ pub struct Applied {
     /// The folder that holds the changes of a run, if they were not all applied.
     #[n(4)]
     pub saved: Option<String>,
+    /// The path of the git bundle with the new commits of the workspace's own repository.
+    #[n(5)]
+    pub bundle: Option<String>,
+    /// That bundle, and those of the repositories inside the workspace.
+    #[serde(skip)]
+    #[cbor(skip)]
+    pub bundles: Vec<Bundle>,
+    /// Why not all was applied, and what became of it, for people. It is safe to print.
+    #[serde(skip)]
+    #[cbor(skip)]
+    pub problem: Option<String>,
+    /// Whether some of the work was neither applied nor saved, so that only the sandbox has it.
+    #[serde(skip)]
+    #[cbor(skip)]
+    pub is_incomplete: bool,
+}
+
+/// A file with the commits that were made in a sandbox, in one repository.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bundle {
+    /// The file, as an absolute path.
+    pub path: PathBuf,
+    /// Where the repository is in the workspace; empty for the top. The guest may have chosen it.
+    pub folder: PathBuf,
+    /// A line for a shell that checks the commits and fetches them into `refs/cinderbox/`. It holds no guest's text.
+    pub fetch_command: String,
+    /// The folder with the files of Git LFS that the commits add, laid out like `.git/lfs/objects`.
+    pub lfs_objects: Option<PathBuf>,
+}
+
+impl Applied {
+    /// Says where the commits are saved and how to fetch them, if there are any. It is safe to print.
+    pub fn describe_bundles(&self) -> Option<String> {
+        let describe = |bundle: &Bundle| {
+            let objects = bundle.lfs_objects.as_ref().map(|folder| printable(folder.as_os_str().as_encoded_bytes()));
+            let lfs = objects.map(|folder| format!("\n  # and copy what is in {folder} to its .git/lfs/objects"));
+            format!("\n  {}{}", bundle.fetch_command, lfs.unwrap_or_default())
+        };
+        let lines: Vec<_> = self.bundles.iter().map(describe).collect();
+        (!lines.is_empty()).then(|| format!("the sandbox made commits; to take them, run:{}", lines.concat()))
+    }
 }
 
 /// The layers that are in force around a monitor. `docs/security.md` says what each prevents.

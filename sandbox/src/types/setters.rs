@@ -229,4 +229,10 @@ impl Settings {
     pub fn transient(self, transient: bool) -> Self {
         Self { transient, ..self }
     }
+
+    /// Sets [`save_if_abandoned`](field@Self::save_if_abandoned).
+    #[must_use]
+    pub fn save_if_abandoned(self, save_if_abandoned: bool) -> Self {
+        Self { save_if_abandoned, ..self }
+    }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use cinderbox_snapshot::{Guest, IMAGE_FILE, Shape};
 
 use crate::base::{Context, Error, ErrorKind, Result};
-use crate::store::{Store, image};
+use crate::store::{Store, embedded, image};
 use crate::types::Options;
 
 const KERNEL_ARGUMENTS: &[&str] = &[
@@ -44,6 +44,12 @@ impl Boot {
         let protocol = cinderbox_protocol::VERSION;
         let guest = Guest { image: info, protocol, working_sets: Vec::new(), cpu_baseline: options.cpu_baseline };
         Ok(Box::new(Self { shape, kernel, image, guest, for_template: !options.cold }))
+    }
+
+    /// Checks the kernel and the agent, for a guest that may be saved. No snapshot could show their damage later.
+    pub fn verify_programs(store: &Store, options: &Options) -> Result<()> {
+        embedded::remove_damaged(store);
+        if options.kernel.is_some() { Ok(()) } else { store.verify_kernel() }
     }
 }
 

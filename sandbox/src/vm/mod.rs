@@ -14,12 +14,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use cinderbox_snapshot::{Contents, Guest, Manifest, Shape, Snapshot, WorkingSet};
+use cinderbox_snapshot::{Guest, Manifest, Shape, Snapshot, WorkingSet};
 use cinderbox_vmm::control::{self, Base, Command, Launch};
 use cinderbox_vmm::jail::Terms;
 
 pub use self::boot::{Boot, command_line};
 use self::monitor::Monitor;
+use self::save::Chain;
 use crate::agent::Transport;
 use crate::base::{Error, Result};
 use crate::store::Store;
@@ -49,7 +50,7 @@ pub struct Vm {
     pub origin: Origin,
     store: Store,
     /// What the guest was last saved as or restored from. Saves take turns on its lock.
-    base: Mutex<Contents>,
+    base: Mutex<Chain>,
 }
 
 impl Vm {
@@ -82,7 +83,7 @@ impl Vm {
                 let Snapshot { manifest: Manifest { machine, guest, .. }, contents, image } = *snapshot;
                 let origin = control::Origin::Restore { base: Base::of(&contents), machine, working_set };
                 let monitor = spawn(origin, &image, contents.files().collect())?;
-                let base = Mutex::new(contents);
+                let base = Mutex::new(Chain::new(contents));
                 Ok(Self { monitor, shape, guest, origin: Origin::Restored, store: store.clone(), base })
             }
         }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use cinderbox_vmm::Cause;
 use cinderbox_vmm::control::{self, Command, Event};
 use cinderbox_vmm::jail::Layers;
+use cinderbox_vmm::virtio::MAX_CONNECTIONS;
 use rustix::process::{Pid, Signal};
 
 use crate::agent::{Dialler, describe_symptom};
@@ -51,6 +52,7 @@ pub struct State {
     /// The answer to the last command that has one.
     pub answer: Option<Event>,
     pub ending: Option<Error>,
+    connect_failure: Option<(Instant, Error)>,
     /// Set when the process is about to be reaped. From then on its id may be someone else's.
     final_usage: Option<Usage>,
 }
@@ -70,13 +72,16 @@ impl Monitor {
             Shared { pid, limits, socket, sending: Mutex::default(), state: Mutex::default(), changed: Condvar::new() };
         let monitor = Self { shared: Arc::new(shared) };
         monitor.shared.socket.set_write_timeout(Some(limits.timeout)).to("start the monitor")?;
-        // A monitor that failed at once has said why, and the thread will read that.
-        let _ = control::send(&monitor.shared.socket, launch, files);
+        let sent = control::send(&monitor.shared.socket, launch, files);
         let shared = Arc::clone(&monitor.shared);
         let watcher = std::thread::Builder::new().name("monitor-events".into());
         let measures = matches!(launch, Command::Launch(launch) if launch.measure);
         watcher.spawn(move || shared.watch(echo, measures)).to("start a thread")?;
-        Ok(monitor)
+        match sent {
+            Err(error) if is_of_the_host(&error) => Err(Error::io("pass the monitor its files", &error)),
+            // A monitor that failed at once has said why, and the thread will read that.
+            _ => Ok(monitor),
+        }
     }
 
     pub fn limits(&self) -> Limits {
@@ -88,7 +93,10 @@ impl Monitor {
     }
 
     pub fn send(&self, command: &Command, files: &[BorrowedFd<'_>]) -> Result<()> {
-        self.shared.send(command, files).map_err(|error| self.explain(&error))
+        self.shared.send(command, files).map_err(|error| match is_of_the_host(&error) {
+            true => Error::io("pass the monitor a file", &error),
+            false => self.explain(&error),
+        })
     }
 
     /// A stream to the agent.
@@ -124,9 +132,23 @@ impl Monitor {
             // If the monitor is going, its last event may still be on the way.
             self.wait_for_ending(Duration::from_secs(2));
         }
+        if let Some(cause) = self.connect_failure() {
+            return self.end(cause);
+        }
         let problem = describe_symptom(symptom, self.limits().timeout);
         let crash = crash(&problem, &lock(&self.shared.state).console);
         self.end(crash.caused_by(symptom))
+    }
+
+    /// Notes why a connection did not reach the guest. Its other end sees only that it closed.
+    pub fn note_connect_failure(&self, cause: Error) {
+        lock(&self.shared.state).connect_failure = Some((Instant::now(), cause));
+    }
+
+    /// The latest, if it was recent enough to explain a connection that has just closed.
+    pub fn connect_failure(&self) -> Option<Error> {
+        let (time, cause) = lock(&self.shared.state).connect_failure.clone()?;
+        (time.elapsed() < Duration::from_secs(5)).then_some(cause)
     }
 
     /// Kills the monitor. Returns why it ended: `reason`, unless it had ended before.
@@ -306,6 +328,7 @@ impl State {
             Event::DiskFailed { errno } => {
                 return Some(Error::io("store the guest's disk on the host", &io::Error::from_raw_os_error(errno)));
             }
+            Event::ConnectFailed { errno } => self.connect_failure = Some((Instant::now(), cannot_connect(errno))),
             Event::Reset => {
                 let console = self.console.text();
                 return Some(match console.rsplit_once("Kernel panic - not syncing: ") {
@@ -324,6 +347,9 @@ impl State {
 
     fn failure(&self, cinderbox_vmm::Error { cause, mut message }: cinderbox_vmm::Error) -> Error {
         message.truncate(message.floor_char_boundary(1000));
+        if let Some(shortage) = shortage_in(&message) {
+            return shortage;
+        }
         match cause {
             Cause::Host => Error::new(ErrorKind::Host, message, "`cinderbox doctor` checks this host"),
             Cause::Kernel => Error::invalid(
@@ -342,12 +368,34 @@ impl State {
     }
 }
 
+/// Whether a message was not sent for want of something on the host. The monitor is then as it was.
+fn is_of_the_host(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ETOOMANYREFS | libc::ENOMEM | libc::ENOBUFS))
+}
+
+fn cannot_connect(errno: Option<i32>) -> Error {
+    match errno {
+        Some(errno) => Error::io("connect to the guest", &io::Error::from_raw_os_error(errno)),
+        None => {
+            let message = format!("the sandbox has {MAX_CONNECTIONS} commands, copies and connections open already");
+            Error::new(ErrorKind::Host, message, "wait until some have ended")
+        }
+    }
+}
+
 /// Our end of a stream to the agent, and the monitor's.
 fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     // What fits here, the monitor does not have to copy aside while the reader is busy.
     let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER);
     Ok((ours, theirs))
+}
+
+/// Whatever the monitor blames, the cause is a shortage if its `message` ends with the number of one.
+fn shortage_in(message: &str) -> Option<Error> {
+    let (words, errno) = message.strip_prefix("cannot ")?.strip_suffix(')')?.rsplit_once(" (os error ")?;
+    let error = Error::io(words.rsplit_once(": ")?.0, &io::Error::from_raw_os_error(errno.parse().ok()?));
+    error.is_shortage().then_some(error)
 }
 
 /// A guest's failure, with the end of its console.

@@ -21,6 +21,37 @@ pub struct Capture {
     earlier_layers: Vec<Layer>,
 }
 
+/// The layers beneath a guest, and those that have left it unchecked.
+///
+/// Damage in a layer spreads: compaction copies it, and the guest writes back what it has read. The layer's own
+/// checksum shows that in every snapshot that has the layer. So no snapshot is made without it until it is found whole.
+#[derive(Default)]
+pub struct Chain {
+    contents: Contents,
+    dropped: Contents,
+}
+
+impl Chain {
+    pub fn new(contents: Contents) -> Self {
+        Self { contents, dropped: Contents::default() }
+    }
+
+    fn advance(&mut self, next: Contents) {
+        self.dropped.keep_dropped(&self.contents, &next);
+        self.contents = next;
+    }
+
+    /// A damaged layer stays, and so fails every later save too.
+    fn verify_dropped(&mut self) -> Result<()> {
+        self.dropped.verify().map_err(|error| {
+            let remedy = "take what you need out of the sandbox with `cinderbox cp`, check it, and start a new one";
+            Error::from(error).prefixed("it runs on damaged data from the store").with_remedy(remedy)
+        })?;
+        self.dropped = Contents::default();
+        Ok(())
+    }
+}
+
 impl Vm {
     /// Pauses the guest for as long as it takes to store its changes, as a new layer in `folder`. Returns the rest of
     /// its state, for [`manifest`](Self::manifest).
@@ -35,7 +66,7 @@ impl Vm {
         let allowance = Duration::from_secs((self.shape.memory + self.shape.disk) / (10 << 20));
         let deadline = Instant::now().checked_add(self.timeout().saturating_add(allowance));
         let mut stream = BufReader::with_capacity(16 << 10, TimedSocket { socket: ours.into(), deadline });
-        let received = changes::receive(&mut stream, self.shape, &base, layer);
+        let received = changes::receive(&mut stream, self.shape, &base.contents, layer);
         drop(stream);
         let machine = self.monitor.wait(|state| match state.answer.take() {
             Some(Event::Saved(machine)) => Some(machine),
@@ -46,11 +77,17 @@ impl Vm {
             other => other.into(),
         });
         // The guest waits only for as much compaction as it takes to map the result.
-        match received.and_then(|contents| compact(contents, Caps::FORMAT, folder)) {
-            Ok(contents) => {
+        let mappable = received.and_then(|contents| Ok((compact(&contents, Caps::FORMAT, folder)?, contents)));
+        match mappable {
+            Ok((contents, uncompacted)) => {
                 let files: Vec<_> = [&scratch].into_iter().chain(contents.files()).map(AsFd::as_fd).collect();
-                self.monitor.send(&Command::Rebase(Base::of(&contents)), &files)?;
-                Ok(Capture { machine, earlier_layers: std::mem::replace(&mut *base, contents).layers() })
+                if let Err(error) = self.monitor.send(&Command::Rebase(Base::of(&contents)), &files) {
+                    return self.monitor.send(&Command::Resume, &[]).and(Err(error));
+                }
+                let earlier_layers = base.contents.layers();
+                base.advance(uncompacted);
+                base.advance(contents);
+                Ok(Capture { machine, earlier_layers })
             }
             Err(error) => self.monitor.send(&Command::Resume, &[]).and(Err(error)),
         }
@@ -59,7 +96,10 @@ impl Vm {
     /// Finishes the latest capture while the guest runs on. The next one moves the guest onto what is compacted here.
     pub fn manifest(&self, folder: &Path, Capture { machine, earlier_layers }: Capture) -> Result<Manifest> {
         let mut base = lock(&self.base);
-        *base = compact(base.clone(), Caps::SAVED, folder)?;
+        let compacted = compact(&base.contents, Caps::SAVED, folder)?;
+        base.advance(compacted);
+        base.verify_dropped()?;
+        let base = &base.contents;
         let [memory, disk] = [Space::Memory, Space::Disk].map(|space| base.table(space).clone());
         let (shape, guest, saved_at) = (self.shape, self.guest.clone(), now().as_secs());
         let layers = base.layers();
@@ -70,7 +110,8 @@ impl Vm {
     /// Lays the latest capture out for the fastest restore, which takes a copy of all of it.
     pub fn align(&self, folder: &Path) -> Result<()> {
         let mut base = lock(&self.base);
-        *base = base.align(self.shape.pages(Space::Memory), new_layer(folder)?).on("write to", folder)?;
+        let aligned = base.contents.align(self.shape.pages(Space::Memory), new_layer(folder)?);
+        base.advance(aligned.on("write to", folder)?);
         Ok(())
     }
 
@@ -86,9 +127,9 @@ impl Vm {
     }
 }
 
-fn compact(contents: Contents, tolerated: Caps, folder: &Path) -> Result<Contents> {
+fn compact(contents: &Contents, tolerated: Caps, folder: &Path) -> Result<Contents> {
     if !contents.exceeds(tolerated) {
-        return Ok(contents);
+        return Ok(contents.clone());
     }
     contents.compact(Caps::SAVED, new_layer(folder)?).on("write to", folder)
 }

@@ -7,41 +7,69 @@ use cinderbox_protocol::tree::{Draft, TemporaryName};
 use rustix::fs::{AtFlags, FileType, Gid, Mode, Stat, Uid};
 
 use super::baseline::{Baseline, Kind};
-use super::fetch::{Blob, Fetched};
+use super::fetch::Fetched;
 use super::folder::Folder;
+use super::journal::Journal;
 use super::plan::{Plan, Step, Verdict};
-use super::{Applied, Changes, Workspace, failure, split};
+use super::{Applied, Changes, Workspace, failure, show, split};
 use crate::base::{Error, ErrorKind, Result};
 
 impl Workspace {
-    /// `baseline` and `applied` follow each file, so they are right after a failure too.
-    pub fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
+    pub(super) fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
+        let plan = self.plan(fetched, baseline)?;
+        plan.refuse_conflicts(applied)?;
+        plan.apply(baseline, applied, None)
+    }
+
+    /// Other applies to the folder wait until the plan is dropped.
+    pub(super) fn plan<'a>(&self, fetched: &'a Fetched, baseline: &Baseline) -> Result<Plan<'a>> {
         let folder = Folder::open(&self.root)?;
         folder.lock();
-        let plan = Plan::new(folder, baseline, fetched)?;
-        let changes = plan.changes();
-        if let Some(conflicts) = changes.describe_conflicts() {
-            applied.conflicts = changes.conflicts.len();
-            return Err(Error::new(ErrorKind::Conflict, format!("{conflicts}\nnothing was applied"), ""));
+        Plan::new(folder, baseline, fetched)
+    }
+}
+
+impl Plan<'_> {
+    pub fn refuse_conflicts(&self, applied: &mut Applied) -> Result<()> {
+        let changes = self.changes();
+        let Some(mut message) = changes.describe_conflicts() else { return Ok(()) };
+        applied.conflicts = changes.conflicts.len();
+        if let Some(step) = self.steps.iter().find(|step| step.verdict == Verdict::OnlyPointer) {
+            message += &format!("\nin place of {}, the sandbox has only a pointer of Git LFS", show(step.path));
         }
+        Err(Error::new(ErrorKind::Conflict, message + "\nnothing was applied", ""))
+    }
+
+    /// `baseline` and `applied` follow each file, so they are right after a failure too.
+    pub fn apply(
+        &self,
+        baseline: &mut Baseline,
+        applied: &mut Applied,
+        mut journal: Option<Journal>,
+    ) -> Result<Changes> {
         // Removals go first, to make way for a folder in place of a file, or the reverse.
-        let (removals, writes): (Vec<_>, Vec<_>) = plan.steps.iter().partition(|step| step.new.is_none());
+        let (removals, writes): (Vec<_>, Vec<_>) = self.steps.iter().partition(|step| step.new.is_none());
+        let mut written = Vec::new();
         for step in removals.into_iter().chain(writes) {
+            let base = step.new.map(|blob| blob.version);
+            if let Some(journal) = &mut journal {
+                journal.intend(step.path, step.merged.as_ref().map(|(version, _)| *version).or(base), base)?;
+            }
             if step.verdict == Verdict::Pending {
-                plan.perform(step).map_err(failure("write", step.path))?;
+                self.perform(step).map_err(failure("write", step.path))?;
                 *match (step.old, step.new) {
                     (None, _) => &mut applied.added,
                     (_, None) => &mut applied.removed,
                     _ => &mut applied.changed,
                 } += 1;
+                written.push(step.path);
             }
-            baseline.note(step.path, step.new.map(|blob| blob.version));
+            baseline.note(step.path, base);
         }
-        Ok(changes)
+        self.folder.sync(&written).map_err(failure("write", b"the changes"))?;
+        Ok(self.changes())
     }
-}
 
-impl Plan<'_> {
     fn perform(&self, step: &Step) -> io::Result<()> {
         let ((mut at, name), old) = (split(step.path), step.old.as_ref().map(|(stat, _)| stat));
         let parent = self.folder.descend(at, step.new.is_some())?;
@@ -49,7 +77,10 @@ impl Plan<'_> {
             if parent.stat(name)?.is_some_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir()) {
                 remove_empty_folders(&parent, name)?;
             }
-            return write(&parent, name, old, blob, self.fetched.read(blob));
+            return match &step.merged {
+                Some((version, text)) => write(&parent, name, old, version.kind, blob.mode, text.as_slice()),
+                None => write(&parent, name, old, blob.version.kind, blob.mode, self.fetched.read(blob)),
+            };
         }
         check_untouched(&parent, name, old)?;
         rustix::fs::unlinkat(&parent.0, name, AtFlags::empty())?;
@@ -66,16 +97,23 @@ impl Plan<'_> {
 }
 
 /// Puts a whole new file in place of `old`, so that a reader sees one or the other, and a hard link keeps the old.
-pub fn write(parent: &Folder, name: &[u8], old: Option<&Stat>, blob: &Blob, mut contents: impl Read) -> io::Result<()> {
+pub fn write(
+    parent: &Folder,
+    name: &[u8],
+    old: Option<&Stat>,
+    kind: Kind,
+    mode: u32,
+    mut contents: impl Read,
+) -> io::Result<()> {
     let folder = parent.0.as_fd();
-    if blob.version.kind == Kind::Symlink {
+    if kind == Kind::Symlink {
         let mut target = Vec::new();
         contents.read_to_end(&mut target)?;
         let (link, ()) = TemporaryName::create(folder, |name| rustix::fs::symlinkat(&target[..], folder, name))?;
         return check_untouched(parent, name, old).and_then(|()| link.rename(name));
     }
     let old_file = old.filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file());
-    let mode = old_file.map_or(blob.mode & 0o775 | 0o600, |stat| keep_mode(stat.st_mode & 0o777, blob.version.kind));
+    let mode = old_file.map_or(mode & 0o775 | 0o600, |stat| keep_mode(stat.st_mode & 0o777, kind));
     let mut draft = Draft::with_mode(folder, Mode::from(mode))?;
     io::copy(&mut contents, &mut draft.file)?;
     if let Some(stat) = old_file {

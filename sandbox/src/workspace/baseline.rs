@@ -9,6 +9,7 @@ use minicbor::{Decode, Encode};
 use ring::digest::{self, SHA256};
 
 use crate::base::{Context, Result};
+use crate::store::sealed;
 
 #[derive(Default)]
 pub struct Baseline(pub BTreeMap<Vec<u8>, Version>);
@@ -96,14 +97,14 @@ impl Baseline {
 
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).on("read", path)?;
-        let files: Vec<(Bytes, Version)> = minicbor::decode(&bytes).map_err(io::Error::other).on("read", path)?;
+        let files: Vec<(Bytes, Version)> = sealed::decode(&bytes).on("read", path)?;
         Ok(Self(files.into_iter().map(|(path, version)| (path.into(), version)).collect()))
     }
 
     /// Makes a new file, since forks share the old one.
     pub fn write(&self, path: &Path) -> Result<()> {
         let files: Vec<_> = self.0.iter().map(|(path, version)| (Bytes::from(path.clone()), version)).collect();
-        let (draft, bytes) = (path.with_extension("new"), minicbor::to_vec(files).expect("a Vec accepts every write"));
+        let (draft, bytes) = (path.with_extension("new"), sealed::encode(&files));
         std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, path)).on("write", path)
     }
 }
@@ -124,6 +125,10 @@ mod tests {
         let expected = [(b'a', Kind::File), (b'b', Kind::Executable), (0xff, Kind::Symlink)];
         assert_eq!(baseline.0, expected.map(|(name, kind)| (vec![name], Version { kind, hash: [name; 32] })).into());
         baseline.write(file.path()).unwrap();
-        assert_eq!(std::fs::read(file.path()).unwrap(), recorded);
+        let mut written = std::fs::read(file.path()).unwrap();
+        assert!(written.starts_with(&recorded));
+        written[10] ^= 1;
+        std::fs::write(file.path(), written).unwrap();
+        assert!(Baseline::read(file.path()).is_err());
     }
 }

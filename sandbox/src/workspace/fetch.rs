@@ -15,18 +15,18 @@ use rustix::net::SendFlags;
 
 use super::baseline::{Baseline, Hasher, Kind, Version};
 use super::rules::{Reach, Rules};
-use super::{Allowance, GUEST_PATH, Workspace, join};
+use super::{Allowance, GUEST_PATH, TIMEOUTS, Workspace, git, join};
 use crate::agent::{Transport, copy};
 use crate::base::{Context, Error, ErrorKind, Result, to_bytes};
 
-/// The whole tree may take this many times as long as one answer.
-const TIMEOUTS: u32 = 20;
 /// The whole tree, with its ignored files and each of its hard links, may be this many times the size of the disk.
 const DISKS: u64 = 4;
 /// No frame is free, so the limit also ends an endless stream.
 const FRAME_COST: u64 = 128;
 /// After this much of an ignored file or folder, the agent is asked to leave out the rest.
 const WORTH_DECLINING: u64 = 64 << 10;
+/// Each costs a command in the guest.
+const MAX_REPOSITORIES: usize = 1024;
 const MAX_NAME: usize = 255;
 const MAX_TARGET: usize = 4095;
 
@@ -36,6 +36,8 @@ pub struct Fetched {
     pub files: BTreeMap<Vec<u8>, Option<Blob>>,
     /// All that the guest has, changed or not.
     pub present: BTreeSet<Vec<u8>>,
+    /// The folders that have a `.git` in the guest.
+    pub repositories: BTreeSet<Vec<u8>>,
     pub uses_sha256: bool,
     spool: File,
 }
@@ -52,6 +54,18 @@ pub struct Blob {
 impl Fetched {
     pub fn read(&self, blob: &Blob) -> impl Read {
         Spooled(&self.spool, blob.offset).take(blob.len)
+    }
+
+    pub fn has_all_repositories(&self) -> Result<()> {
+        if self.repositories.len() <= MAX_REPOSITORIES {
+            return Ok(());
+        }
+        let message = format!("the workspace has more than {MAX_REPOSITORIES} repositories");
+        Err(Error::new(ErrorKind::Limit, message, "list some of them in .cinderboxignore"))
+    }
+
+    pub fn lfs_pointer(&self, blob: &Blob) -> Option<[u8; 32]> {
+        git::lfs_pointer(self.read(blob), blob.len)
     }
 }
 
@@ -99,7 +113,13 @@ impl Workspace {
             rules,
             baseline,
             files_seen: BTreeSet::new(),
-            fetched: Fetched { files: BTreeMap::new(), present: BTreeSet::new(), uses_sha256, spool },
+            fetched: Fetched {
+                files: BTreeMap::new(),
+                present: BTreeSet::new(),
+                repositories: BTreeSet::new(),
+                uses_sha256,
+                spool,
+            },
             spooled: 0,
         };
         let Some(Item::Folder(_)) = reader.frame()? else {
@@ -145,6 +165,9 @@ impl Reader<'_> {
                 return Err(self.malformed("a name that no file can have"));
             }
             let path = join(at, &entry.name);
+            if *entry.name == b".git" && self.fetched.repositories.len() <= MAX_REPOSITORIES {
+                self.fetched.repositories.insert(at.into());
+            }
             // What went in comes back, even if it has been ignored since.
             let went_in =
                 if is_folder { self.baseline.has_files_in(&path) } else { self.baseline.0.contains_key(&path) };
@@ -184,10 +207,12 @@ impl Reader<'_> {
         let version = hasher.finish(if target.is_some() { Kind::Symlink } else { Kind::of_file(entry.mode) });
         let before = self.baseline.0.get_key_value(&path);
         self.files_seen.extend(before.map(|(path, _)| path.as_slice()));
-        if before.is_some_and(|(_, before)| *before == version) {
+        let blob = Blob { version, mode: entry.mode & 0o777, offset, len: self.spooled - offset };
+        // A checkout without Git LFS leaves a pointer to the very file that was there.
+        let is_same = |before: &Version| *before == version || self.fetched.lfs_pointer(&blob) == Some(before.hash);
+        if before.is_some_and(|(_, before)| is_same(before)) {
             self.spooled = offset;
         } else {
-            let blob = Blob { version, mode: entry.mode & 0o777, offset, len: self.spooled - offset };
             self.fetched.files.insert(path, Some(blob));
         }
         Ok(())

@@ -1,7 +1,9 @@
 //! The host's folder. Every call names one entry of an open folder and follows no symlink, so no path leads outside.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
+use std::iter::successors;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -45,6 +47,27 @@ impl Folder {
     /// Makes applies to one folder take turns, where its file system has such locks.
     pub fn lock(&self) {
         while rustix::fs::flock(&self.0, FlockOperation::LockExclusive) == Err(Errno::INTR) {}
+    }
+
+    /// Makes what was written or removed at `paths` survive a loss of power.
+    pub fn sync(&self, paths: &[&[u8]]) -> io::Result<()> {
+        /// For more, to sync the whole file system at once is quicker.
+        const FEW: usize = 64;
+        if paths.len() > FEW {
+            return Ok(rustix::fs::syncfs(&self.0)?);
+        }
+        let folders =
+            paths.iter().flat_map(|path| successors(Some(*path), |path| (!path.is_empty()).then(|| split(path).0)));
+        for path in folders.collect::<BTreeSet<_>>() {
+            let synced = match self.find(if path.is_empty() { b"." } else { path })? {
+                Found::Node(_, Node::File(file)) => rustix::fs::fsync(file),
+                Found::Node(_, Node::Folder(folder)) => rustix::fs::fsync(folder.0),
+                _ => Ok(()),
+            };
+            // Some file systems cannot sync a folder.
+            synced.or_else(|errno| if errno == Errno::INVAL { Ok(()) } else { Err(errno) })?;
+        }
+        Ok(())
     }
 
     pub fn names(&self) -> io::Result<Vec<Vec<u8>>> {

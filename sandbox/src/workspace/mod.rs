@@ -2,14 +2,21 @@
 //!
 //! `send` copies it in and notes a `baseline`. `fetch` reads the guest's tree and keeps what differs from that.
 //! `plan` holds those changes against the host's `folder`, and then they become a `patch`, or `apply` writes them.
+//! `git` makes the copy a repository, and `bundle` brings its commits back.
 //! Paths are bytes, relative to the folder, and made of checked names only.
 
 mod apply;
 mod baseline;
+mod bases;
+pub mod bundle;
+mod conclude;
 mod fetch;
 mod folder;
-mod git;
+pub mod git;
 mod guest_copy;
+mod journal;
+mod merge;
+mod named;
 mod patch;
 mod plan;
 mod rules;
@@ -23,21 +30,24 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cinderbox_snapshot::Image;
+
 use crate::agent::Transport;
 use crate::base::{Context, Error, ErrorKind, Result, format_size, printable};
 use crate::store::Store;
 use crate::types::{Applied, Options};
-pub use baseline::Baseline;
+pub use git::GitEnvironment;
 pub use guest_copy::{GuestCopy, starting_there};
+pub use named::NamedWorkspace;
 
 /// Where the copy is in the guest.
 pub const GUEST_PATH: &str = "/workspace";
-/// Holds the baseline in the folder of a named sandbox.
-pub const BASELINE_FILE: &str = "workspace";
 /// These bound the host's memory.
 const MAX_ENTRIES: usize = 500_000;
 const MAX_PATH: usize = 2048;
 const MAX_PATHS: usize = 128 << 20;
+/// Reading the whole tree, or its commits, may take this many times as long as one answer.
+const TIMEOUTS: u32 = 20;
 
 /// What a sandbox changed in its workspace, and the host's folder did not have yet. The guest chose these names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,6 +61,20 @@ pub struct Changes {
     pub removed: Vec<PathBuf>,
     /// Files that changed on both sides, differently. They are in none of the other lists.
     pub conflicts: Vec<PathBuf>,
+    /// Those among the changed files in which both sides' changes were merged.
+    pub merged: Vec<PathBuf>,
+}
+
+/// How much a sandbox has changed one file, against the host's as it is now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileStat {
+    /// Relative to the workspace. The guest may have chosen it.
+    pub path: PathBuf,
+    /// How many lines are added and how many removed, unless the file is binary.
+    pub lines: Option<(usize, usize)>,
+    /// Whether it has changed on the host too.
+    pub is_conflict: bool,
 }
 
 pub struct Workspace {
@@ -59,11 +83,20 @@ pub struct Workspace {
     root: PathBuf,
     /// The size of the guest's disk, which the files may not exceed together.
     room: u64,
+    /// Where else to look for the guest's git: folders, each followed by a colon.
+    search_path: Vec<u8>,
 }
 
 impl Workspace {
     pub fn new(store: &Store, root: &Path, room: u64) -> Self {
-        Self { store: store.clone(), root: root.into(), room }
+        Self { store: store.clone(), root: root.into(), room, search_path: Vec::new() }
+    }
+
+    /// Has the guest's git found where the sandbox's commands find it: on their `own` PATH, or on the image's.
+    pub fn with_search_path(mut self, own: Option<&[u8]>, image: &Image) -> Self {
+        let of_image = image.env.iter().filter_map(|variable| variable.as_bytes().strip_prefix(b"PATH="));
+        self.search_path = own.into_iter().chain(of_image).flat_map(|path| [path, b":"].concat()).collect();
+        self
     }
 }
 
@@ -95,7 +128,8 @@ pub fn rehearse(
     patch: &mut dyn Write,
 ) -> Result<Changes> {
     let workspace = Workspace::new(store, &resolve(store, root)?, room);
-    let mut baseline = workspace.write_tree(&mut std::io::sink(), &|symptom| transport.explain(&symptom))?;
+    let explain = |symptom| transport.explain(&symptom);
+    let mut baseline = workspace.write_tree(&mut std::io::sink(), &explain, &GitEnvironment::default(), None)?.baseline;
     let fetched = workspace.fetch(transport, &baseline)?;
     workspace.diff(&fetched, &baseline, patch)?;
     workspace.apply(&fetched, &mut baseline, &mut Applied::default())

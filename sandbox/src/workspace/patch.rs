@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
-use similar::{Algorithm, DiffTag};
+use similar::{Algorithm, DiffOp, DiffTag};
 
 use super::baseline::{Baseline, Kind, digest_all};
 use super::fetch::{Blob, Fetched};
 use super::folder::{Folder, Found};
 use super::plan::{Plan, Step, Verdict};
-use super::{Changes, Workspace};
+use super::{Changes, FileStat, Workspace, as_path};
 use crate::base::{Context, Result, printable};
 
 /// A larger file is not compared in memory, and counts as binary.
-const MAX_TEXT: u64 = 8 << 20;
+pub const MAX_TEXT: u64 = 8 << 20;
 /// After this long, the search for the shortest patch of a file settles for a longer one.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 const CONTEXT: usize = 3;
@@ -47,10 +47,31 @@ impl Plan<'_> {
         output.flush()
     }
 
-    fn write_step(&self, &Step { path, old, new, .. }: &Step, output: &mut dyn Write) -> io::Result<()> {
-        let host =
-            old.map_or(Side::Absent, |(stat, it)| Side::Host { path, kind: it.kind, len: stat.st_size.unsigned_abs() });
-        let guest = new.map_or(Side::Absent, Side::Guest);
+    pub fn stat(&self) -> io::Result<Vec<FileStat>> {
+        let mut stats = Vec::new();
+        for step in self.steps.iter().filter(|step| step.verdict != Verdict::Settled) {
+            let lines = self.texts(step)?.map(|(old, new)| {
+                let edits =
+                    diff_lines(&lines(&old), &lines(&new)).into_iter().filter(|edit| edit.tag() != DiffTag::Equal);
+                edits.fold((0, 0), |sum, edit| (sum.0 + edit.new_range().len(), sum.1 + edit.old_range().len()))
+            });
+            stats.push(FileStat {
+                path: as_path(step.path).into(),
+                lines,
+                is_conflict: step.verdict != Verdict::Pending,
+            });
+        }
+        Ok(stats)
+    }
+
+    /// The host's file and the guest's, if both are text.
+    pub fn texts(&self, step: &Step) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
+        let (host, guest) = sides(step);
+        Ok(self.text(host)?.zip(self.text(guest)?))
+    }
+
+    fn write_step(&self, step: &Step, output: &mut dyn Write) -> io::Result<()> {
+        let (&Step { path, old, new, .. }, (host, guest)) = (step, sides(step));
         match old.map(|(_, version)| version).zip(new.map(|blob| blob.version)) {
             Some((old, new)) if (old.kind == Kind::Symlink) != (new.kind == Kind::Symlink) => {
                 self.write_file(path, host, Side::Absent, output)?;
@@ -137,6 +158,20 @@ impl Side<'_> {
     }
 }
 
+/// The host's and the guest's.
+fn sides<'a>(&Step { path, old, new, .. }: &Step<'a>) -> (Side<'a>, Side<'a>) {
+    let host = old.map(|(stat, version)| Side::Host { path, kind: version.kind, len: stat.st_size.unsigned_abs() });
+    (host.unwrap_or(Side::Absent), new.map_or(Side::Absent, Side::Guest))
+}
+
+pub fn lines(text: &[u8]) -> Vec<&[u8]> {
+    text.split_inclusive(|&byte| byte == b'\n').collect()
+}
+
+pub fn diff_lines(old: &[&[u8]], new: &[&[u8]]) -> Vec<DiffOp> {
+    similar::capture_diff_slices_deadline(Algorithm::Myers, old, new, Some(Instant::now() + SEARCH_TIME))
+}
+
 fn header(path: &[u8], old: Side, new: Side) -> String {
     let modes = match (old.mode(), new.mode()) {
         (None, Some(mode)) => format!("new file mode {mode}\n"),
@@ -160,12 +195,12 @@ fn quote(prefix: &str, path: &[u8]) -> String {
 }
 
 fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
-    let [old, new] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
-    let edits = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + SEARCH_TIME));
+    let (old, new) = (lines(old), lines(new));
+    let edits = diff_lines(&old, &new);
     let mut hunks = Vec::new();
     for group in similar::group_diff_ops(edits, CONTEXT) {
         let (mut lines, mut lens) = (Vec::new(), (0, 0));
-        for (tag, from, to) in group.iter().map(similar::DiffOp::as_tag_tuple) {
+        for (tag, from, to) in group.iter().map(DiffOp::as_tag_tuple) {
             lens = (lens.0 + from.len(), lens.1 + to.len());
             lines.extend(old[from].iter().map(|line| (if tag == DiffTag::Equal { b' ' } else { b'-' }, line)));
             lines.extend(new[to].iter().filter(|_| tag != DiffTag::Equal).map(|line| (b'+', line)));

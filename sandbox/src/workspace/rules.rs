@@ -8,7 +8,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::io::Errno;
 
 use super::git::{self, Repository};
-use super::{Workspace, as_path, split};
+use super::{Workspace, as_path, join, split};
 use crate::base::{Context, Result, text_file};
 
 /// Follows a walk, with the rules of each folder that it is in.
@@ -18,8 +18,9 @@ pub struct Rules {
     barred: Vec<PathBuf>,
     tracked: BTreeSet<Vec<u8>>,
     levels: Vec<Level>,
-    /// Whether `.cinderboxignore` has kept out something that git's history holds too.
-    hid_tracked: bool,
+    /// What `.cinderboxignore` has kept out, although git's history holds it too.
+    hidden: Vec<Vec<u8>>,
+    /// That of the root, which may begin above it.
     pub repository: Option<Repository>,
 }
 
@@ -27,6 +28,15 @@ struct Level {
     git: Gitignore,
     own: Gitignore,
     reach: Reach,
+    /// Present if a checkout begins here.
+    repository: Option<Repository>,
+}
+
+pub enum History<'a> {
+    None,
+    Of(&'a Repository),
+    /// It holds this file, which is kept out.
+    WouldReveal(&'a [u8]),
 }
 
 /// How much of a file or folder belongs to the workspace.
@@ -42,21 +52,33 @@ impl Rules {
     pub fn new(Workspace { store, root, .. }: &Workspace) -> Result<Self> {
         let found = root.ancestors().find_map(|top| Some((top, Repository::at(top)?)));
         let (top, repository) = found.map_or((root.as_path(), None), |(top, repository)| (top, Some(repository)));
-        let within = root.strip_prefix(top).unwrap_or(root);
-        let tracked = repository.iter().flat_map(Repository::tracked);
-        let tracked =
-            tracked.filter_map(|it| Some(as_path(&it).strip_prefix(within).ok()?.as_os_str().as_bytes().into()));
-        let of_git = repository.iter().flat_map(|it| [it.own.clone(), it.common.clone()]);
         let mut folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(top)).collect();
         folders.reverse();
-        Ok(Self {
+        let mut rules = Self {
             root: root.clone(),
-            barred: of_git.chain(store.root().canonicalize()).collect(),
-            tracked: tracked.collect(),
-            levels: folders.into_iter().map(|folder| Level::read(folder, Reach::All)).collect::<Result<_>>()?,
-            hid_tracked: false,
+            barred: store.root().canonicalize().into_iter().collect(),
+            tracked: BTreeSet::new(),
+            levels: Vec::new(),
+            hidden: Vec::new(),
             repository,
-        })
+        };
+        folders.into_iter().try_for_each(|folder| rules.push_level(folder, Reach::All))?;
+        Ok(rules)
+    }
+
+    fn push_level(&mut self, folder: &Path, reach: Reach) -> Result<()> {
+        let repository = Repository::at(folder);
+        if let Some(repository) = &repository {
+            self.barred.extend([repository.own.clone(), repository.common.clone()]);
+            let inside = |path: Vec<u8>| {
+                Some(folder.join(as_path(&path)).strip_prefix(&self.root).ok()?.as_os_str().as_bytes().into())
+            };
+            self.tracked.extend(repository.tracked().into_iter().filter_map(inside));
+        }
+        let exclude = repository.as_ref().map(|repository| repository.common.join("info/exclude"));
+        let git = patterns(folder, exclude.into_iter().chain([folder.join(".gitignore")]))?;
+        self.levels.push(Level { git, own: patterns(folder, [folder.join(".cinderboxignore")])?, reach, repository });
+        Ok(())
     }
 
     /// Whether nothing may be read from `path` or written to it, whatever the ignore files say.
@@ -72,7 +94,9 @@ impl Rules {
         }
         match self.ignores(|level| &level.own, path, is_folder) {
             Some(true) => {
-                self.hid_tracked |= self.is_tracked(path, is_folder);
+                if self.is_tracked(path, is_folder) {
+                    self.hidden.push(path.into());
+                }
                 Reach::Nothing
             }
             Some(false) => Reach::All,
@@ -82,14 +106,37 @@ impl Rules {
         }
     }
 
-    /// Whether `.git` goes in. Ask after the walk.
-    pub fn shares_history(&self) -> bool {
-        !self.ignores(|level| &level.own, b".git", true).unwrap_or(self.hid_tracked)
+    /// Whether the current folder, which is `at`, gets a `.git`. Ask after its entries.
+    pub fn history(&self, at: &[u8]) -> History<'_> {
+        let here =
+            if at.is_empty() { &self.repository } else { self.levels.last().map_or(&None, |level| &level.repository) };
+        let Some(repository) = here else { return History::None };
+        let hidden = self.hidden.iter().find(|path| as_path(path).starts_with(as_path(at)));
+        let hidden = hidden.or_else(|| self.hidden_in_main_checkout(repository));
+        match (self.ignores(|level| &level.own, &join(at, b".git"), true), hidden) {
+            (Some(true), _) => History::None,
+            (None, _) if self.is_kept_out(&repository.common, true) => History::None,
+            (None, Some(path)) => History::WouldReveal(path),
+            (Some(false), _) | (None, None) => History::Of(repository),
+        }
+    }
+
+    /// A worktree inside the folder shares its history with a checkout around it, whose walk is not over yet.
+    fn hidden_in_main_checkout(&self, repository: &Repository) -> Option<&Vec<u8>> {
+        let mut around = self.levels.iter().filter_map(|level| level.repository.as_ref());
+        around.find(|other| other.common == repository.common && other.own != repository.own)?;
+        self.tracked.iter().find(|path| self.is_kept_out(&self.root.join(as_path(path)), false))
+    }
+
+    /// Whether a `.cinderboxignore` on the way here lists the absolute `path`, or a folder above it.
+    fn is_kept_out(&self, path: &Path, is_folder: bool) -> bool {
+        let files = self.levels.iter().rev().map(|level| &level.own).filter(|file| path.starts_with(file.path()));
+        let mut matches = files.map(|file| file.matched_path_or_any_parents(path, is_folder));
+        matches.find(|found| !found.is_none()).is_some_and(|found| found.is_ignore())
     }
 
     pub fn enter(&mut self, path: &[u8], reach: Reach) -> Result<()> {
-        self.levels.push(Level::read(&self.root.join(as_path(path)), reach)?);
-        Ok(())
+        self.push_level(&self.root.join(as_path(path)), reach)
     }
 
     pub fn leave(&mut self) {
@@ -107,14 +154,6 @@ impl Rules {
         let prefix = [path, b"/"].concat();
         self.tracked.contains(path)
             || is_folder && self.tracked.range(prefix.clone()..).next().is_some_and(|it| it.starts_with(&prefix))
-    }
-}
-
-impl Level {
-    fn read(folder: &Path, reach: Reach) -> Result<Self> {
-        let exclude = Repository::at(folder).map(|repository| repository.common.join("info/exclude"));
-        let git = patterns(folder, exclude.into_iter().chain([folder.join(".gitignore")]))?;
-        Ok(Self { git, own: patterns(folder, [folder.join(".cinderboxignore")])?, reach })
     }
 }
 

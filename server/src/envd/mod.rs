@@ -7,7 +7,7 @@ mod connect;
 mod contents;
 mod entries;
 mod input;
-mod multipart;
+pub mod multipart;
 mod process;
 mod stream;
 mod watch;

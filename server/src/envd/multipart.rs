@@ -86,6 +86,23 @@ impl Parser {
     }
 }
 
+/// For fuzzers: the name and the contents of each file in a body that arrives in `chunks`, unless it is refused.
+pub fn files_in(content_type: &str, chunks: &[&[u8]]) -> Option<Vec<(Option<String>, Vec<u8>)>> {
+    let (mut parser, mut files) = (Parser::new(content_type).ok()?, Vec::new());
+    for chunk in chunks {
+        let receive = |piece: Piece| {
+            match (piece, files.last_mut()) {
+                (Piece::Begin(name), _) => files.push((name, Vec::new())),
+                (Piece::Data(bytes), Some((_, contents))) => contents.extend(bytes),
+                _ => {}
+            }
+            Ok(())
+        };
+        parser.feed(chunk, receive).ok()?;
+    }
+    parser.finish().ok().map(|()| files)
+}
+
 fn find(bytes: &[u8], wanted: &[u8]) -> Option<usize> {
     memchr::memmem::find(bytes, wanted)
 }

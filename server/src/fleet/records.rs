@@ -125,7 +125,11 @@ impl Shelf {
             let bytes = fs::read(&path).map_err(failed("read", &path))?;
             // A crash leaves drafts, and a loss of power empty files.
             if name.starts_with('.') || bytes.is_empty() {
-                self.remove(&name);
+                // A sandbox that has lost its record is like one that never had an owner, and goes.
+                match serde_json::from_value(Value::Null) {
+                    Ok(unowned) if !name.starts_with('.') => records.push((name, unowned)),
+                    _ => self.remove(&name),
+                }
                 continue;
             }
             let stored = serde_json::from_slice::<Versioned<Value>>(&bytes);

@@ -21,6 +21,8 @@ const RETRY_AFTER: u32 = 60;
 
 impl Fleet {
     pub(super) fn recover(&self) -> cinderbox_sandbox::Result<()> {
+        // A server that was killed during a save has left its layers.
+        self.store.remove_unfinished();
         self.recover_snapshots()?;
         for (id, record) in self.records.sandboxes.load::<Option<Record>>()? {
             let mut sandbox = self.store.sandbox(&id).ok();

@@ -1,8 +1,9 @@
-//! The tools that read, write and list files.
+//! The tools that read, write, edit and list files.
 
 use std::io::{self, Read as _, Write as _};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -14,11 +15,13 @@ use serde::Deserialize;
 use super::excerpt::{Excerpt, whole_characters};
 use super::invalid;
 use super::run::Interest;
+use crate::lock;
 
 /// How many bytes one read returns. A multiple of three, so that pieces in base64 can be joined.
 const PIECE: usize = 48 << 10;
 /// What the models' services commonly accept.
 const MAX_IMAGE: usize = 3 << 20;
+const MAX_EDITED: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -48,6 +51,18 @@ pub struct Write {
     /// How the content is given; base64 is for binary files
     #[serde(default)]
     encoding: Encoding,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Edit {
+    path: String,
+    /// The exact text to replace, with its indentation
+    old_text: String,
+    new_text: String,
+    /// Replace it wherever it is
+    #[serde(default)]
+    replace_all: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -114,10 +129,64 @@ impl Write {
                 .decode(self.content.split_ascii_whitespace().collect::<String>())
                 .map_err(|error| invalid(format!("the content is not base64: {error}"), "the file is unchanged"))?,
         };
-        let mut file = sandbox.files(None).create(resolve(sandbox, &self.path))?;
-        file.write_all(&bytes).map_err(|error| transfer_error("write", error))?;
-        Ok(format!("wrote {} bytes to {}", bytes.len(), shown(&file.finish()?.path)))
+        Ok(format!("wrote {} bytes to {}", bytes.len(), write(sandbox, &self.path, &bytes)?))
     }
+}
+
+impl Edit {
+    pub fn perform(&self, sandbox: &Sandbox) -> Result<String> {
+        // A model may send several edits of one file at once.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = lock(&TURN);
+        let mut bytes = Vec::new();
+        let mut file = sandbox.files(None).open_range(resolve(sandbox, &self.path), 0, MAX_EDITED + 1)?;
+        file.read_to_end(&mut bytes).map_err(|error| transfer_error("read", error))?;
+        let (edited, count) = self.replace(&bytes)?;
+        let places = if count == 1 { "1 place".into() } else { format!("{count} places") };
+        Ok(format!("changed {places} in {}", write(sandbox, &self.path, &edited)?))
+    }
+
+    /// All other bytes stay as they are, whatever their encoding.
+    fn replace(&self, bytes: &[u8]) -> Result<(Vec<u8>, usize)> {
+        let too_large =
+            || invalid("the file is over 16 MiB, or would become so", "change it with a command such as sed");
+        if self.old_text.is_empty() {
+            return Err(invalid("`old_text` is empty", "to create or replace a whole file, call `write_file`"));
+        }
+        let has = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+        // A model writes line feeds, also for a file that has Windows' line ends.
+        let with_crlf = |text: &str| text.replace("\r\n", "\n").replace('\n', "\r\n");
+        let (old, new) = match has("\r\n") && has(&with_crlf(&self.old_text)) {
+            true => (with_crlf(&self.old_text), with_crlf(&self.new_text)),
+            false => (self.old_text.clone(), self.new_text.clone()),
+        };
+        let places: Vec<_> = memchr::memmem::find_iter(bytes, &old).collect();
+        match places.len() {
+            count if (bytes.len() + count * new.len().saturating_sub(old.len())) as u64 > MAX_EDITED => {
+                return Err(too_large());
+            }
+            0 => return Err(invalid("`old_text` is not in the file", "read the file, and copy the text exactly")),
+            count @ 2.. if !self.replace_all => {
+                let remedy = "give more of the text around it, or set `replace_all`";
+                return Err(invalid(format!("`old_text` is in the file {count} times"), remedy));
+            }
+            _ => {}
+        }
+        let (mut edited, mut copied) = (Vec::new(), 0);
+        for &place in &places {
+            edited.extend([&bytes[copied..place], new.as_bytes()].concat());
+            copied = place + old.len();
+        }
+        edited.extend(&bytes[copied..]);
+        Ok((edited, places.len()))
+    }
+}
+
+/// Returns the file's path, safe to print.
+fn write(sandbox: &Sandbox, path: &str, bytes: &[u8]) -> Result<String> {
+    let mut file = sandbox.files(None).create(resolve(sandbox, path))?;
+    file.write_all(bytes).map_err(|error| transfer_error("write", error))?;
+    Ok(shown(&file.finish()?.path))
 }
 
 impl List {

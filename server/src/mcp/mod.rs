@@ -18,12 +18,13 @@ use self::state::State;
 use self::tools::Tools;
 use crate::http::blocking;
 
-/// How long the end waits for a start or a save. The sandbox's supervisor cleans up after that.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
-
 /// Serves until the input ends or a signal asks for that, and then removes the sandbox and its checkpoints.
+/// First it saves the workspace's changes, or applies them if `options` ask for that, and says so on standard error.
 /// No command runs for longer than `timeout`.
 pub fn serve_mcp(store: Store, options: Options, settings: Settings, timeout: Option<Duration>) -> Result<()> {
+    if options.apply && options.grants.workspace.is_none() {
+        return Err(invalid("there is no workspace to apply", "add --workspace DIR"));
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start the server", &error))?;
     let state = Arc::new(State::new(store, options, settings));
@@ -37,7 +38,11 @@ pub fn serve_mcp(store: Store, options: Options, settings: Settings, timeout: Op
             _ = interrupt.recv() => Ok(()),
             _ = hang_up.recv() => Ok(()),
         };
-        served.and(tokio::time::timeout(CLOSE_TIMEOUT, blocking(move || state.close())).await.unwrap_or(Ok(())))
+        // Clients send SIGTERM to a server that is slow to end, so only a person's Ctrl-C cuts this short.
+        tokio::select! {
+            closed = blocking(move || state.close()) => served.and(closed),
+            _ = interrupt.recv() => Err(invalid("interrupted", "the supervisor saves the workspace's changes in the store")),
+        }
     });
     // A read of standard input cannot be interrupted.
     runtime.shutdown_background();

@@ -1,9 +1,13 @@
 //! The model's sandbox and its checkpoints.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::sync::Mutex;
+use std::time::SystemTime;
 
-use cinderbox_sandbox::{Checkpoint, Error, ErrorKind, Options, Result, Sandbox, SandboxState, Settings, Store};
+use cinderbox_sandbox::{
+    Applied, Checkpoint, Error, ErrorKind, Options, Result, Sandbox, SandboxState, Settings, Store,
+};
 
 use super::invalid;
 use crate::lock;
@@ -25,12 +29,14 @@ struct Held {
     settings: Settings,
     sandbox: Option<Sandbox>,
     checkpoints: BTreeMap<String, Checkpoint>,
+    newest_checkpoint: String,
     is_closed: bool,
 }
 
 impl State {
     pub fn new(store: Store, options: Options, mut settings: Settings) -> Self {
         settings.transient = true;
+        settings.save_if_abandoned = true;
         Self { store, options, held: Mutex::new(Held { settings, ..Held::default() }) }
     }
 
@@ -52,6 +58,7 @@ impl State {
         let sandbox = self.started(&mut held)?;
         let checkpoint = sandbox.checkpoint().map_err(|error| explain(&sandbox, error))?;
         held.checkpoints.insert(name.into(), checkpoint);
+        held.newest_checkpoint = name.into();
         Ok(())
     }
 
@@ -76,8 +83,19 @@ impl State {
     pub fn close(&self) -> Result<()> {
         let mut held = lock(&self.held);
         held.is_closed = true;
-        held.checkpoints.clear();
-        held.sandbox.take().map_or(Ok(()), |sandbox| sandbox.remove())
+        let checkpoints = std::mem::take(&mut held.checkpoints);
+        let Some(sandbox) = held.sandbox.take() else { return Ok(()) };
+        if self.options.grants.workspace.is_none() {
+            return sandbox.remove();
+        }
+        match checkpoints.get(&held.newest_checkpoint) {
+            Some(checkpoint) if sandbox.info().state != SandboxState::Running => {
+                tell("the sandbox is dead, so only the work up to its newest checkpoint is saved");
+                sandbox.remove()?;
+                keep_work_and_remove(&checkpoint.restore()?, false)
+            }
+            _ => keep_work_and_remove(&sandbox, self.options.apply),
+        }
     }
 
     fn started(&self, held: &mut Held) -> Result<Sandbox> {
@@ -91,6 +109,45 @@ impl State {
         held.settings.name = Some(sandbox.name().into());
         Ok(held.sandbox.insert(sandbox).clone())
     }
+}
+
+/// Closing the client is the normal way to finish, so it must not cost the model's work.
+fn keep_work_and_remove(sandbox: &Sandbox, apply: bool) -> Result<()> {
+    let kept = match sandbox.conclude_workspace(apply) {
+        Ok(applied) => {
+            let Applied { added, changed, removed, .. } = applied;
+            applied.describe_bundles().iter().for_each(|lines| tell(lines));
+            if added + changed + removed > 0 {
+                tell(&format!("applied: {added} added, {changed} changed, {removed} removed"));
+            }
+            match applied.problem {
+                Some(problem) if applied.is_incomplete => Err(rescue(sandbox, &problem)),
+                Some(problem) if apply => Err(Error::new(ErrorKind::Host, problem, "")),
+                other => {
+                    other.iter().for_each(|lines| tell(lines));
+                    Ok(())
+                }
+            }
+        }
+        Err(error) => Err(rescue(sandbox, &format!("cannot read the workspace's changes: {}", error.message()))),
+    };
+    kept.and(sandbox.remove())
+}
+
+/// Keeps the whole sandbox, for work that could not be taken out of it.
+fn rescue(sandbox: &Sandbox, problem: &str) -> Error {
+    let seconds = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let name = format!("{:.40}-unsaved-{seconds}", sandbox.name());
+    let remedy = match sandbox.save(&name) {
+        Ok(()) => format!("it is kept as a snapshot: run `cinderbox create --from {name}`, and then `cinderbox cp`"),
+        Err(_) => "that work is lost".into(),
+    };
+    Error::new(ErrorKind::Host, problem, remedy)
+}
+
+fn tell(message: &str) {
+    // The client may have gone, with its end of the pipe.
+    let _ = writeln!(io::stderr(), "cinderbox: {message}");
 }
 
 /// The library's remedies for a lost sandbox are commands on the host, which a model cannot run.

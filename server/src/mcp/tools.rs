@@ -14,7 +14,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::files::{List, Read, Write};
+use super::files::{Edit, List, Read, Write};
 use super::invalid;
 use super::run::{Interest, Run};
 use super::state::State;
@@ -22,8 +22,7 @@ use crate::http::blocking;
 
 const INSTRUCTIONS: &str = "These tools work in one Linux virtual machine. Its files and background processes last \
     from call to call, until the connection ends. It reaches only the hosts that the user has allowed. If the user gave \
-    it a workspace, /workspace is a copy: only the user can bring changes back, with `cinderbox apply` and the \
-    machine's host name, before the connection ends.";
+    it a workspace, /workspace is a copy: its changes and commits go to the user when the connection ends.";
 
 #[derive(Clone)]
 pub struct Tools {
@@ -56,6 +55,11 @@ fn tools() -> Vec<Tool> {
         tool::<Read>("read_file", "Read a file in the sandbox, 48 KiB at a time. A PNG or JPEG comes as an image.")
             .annotate(reads()),
         tool::<Write>("write_file", "Create or replace a file in the sandbox. Missing folders are created."),
+        tool::<Edit>(
+            "edit_file",
+            "Replace a part of a text file in the sandbox. `old_text` must be in it exactly once, unless \
+             `replace_all` is set.",
+        ),
         tool::<List>("list_files", "List a folder in the sandbox.").annotate(reads()),
         tool::<Named>(
             "checkpoint",
@@ -82,6 +86,10 @@ impl Tools {
             "write_file" => {
                 let write: Write = parse(arguments)?;
                 state.with_sandbox(|sandbox| interest.check().and_then(|()| write.perform(sandbox)))?
+            }
+            "edit_file" => {
+                let edit: Edit = parse(arguments)?;
+                state.with_sandbox(|sandbox| interest.check().and_then(|()| edit.perform(sandbox)))?
             }
             "list_files" => {
                 let list: List = parse(arguments)?;

@@ -17,7 +17,7 @@ use rustix::pty::OpenptFlags;
 use serde_json::Value;
 
 use super::processes::Process;
-use super::{DEADLINE, Scratch, wait_until};
+use super::{DEADLINE, GIT_USER, Scratch, wait_until};
 
 /// A command line that has not been started. By default its input is empty, and its outputs are pipes.
 #[must_use]
@@ -55,6 +55,10 @@ impl Call {
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.env.push((name.into(), value.as_ref().into()));
         self
+    }
+
+    pub fn as_git_user(self) -> Self {
+        GIT_USER.iter().fold(self, |call, (name, value)| call.env(name, value))
     }
 
     pub fn stdin(self, stdin: impl Into<Stdio>) -> Self {

@@ -1,4 +1,4 @@
-//! What must hold for any input from a guest, a snapshot or an image. Each public function turns bytes into a scenario,
+//! What must hold for any input from a guest, a client or a stored file. Each public function turns bytes into a scenario,
 //! plays it against the real code and panics if a promise breaks.
 //! `fuzz/` and `tests/seeded.rs` supply the bytes.
 
@@ -10,12 +10,14 @@ mod driver;
 mod egress;
 #[path = "../../fixtures/erofs.rs"]
 mod erofs;
+mod git;
 mod heap;
 mod input;
 #[allow(dead_code, reason = "the writer's own tests use the rest")]
 #[path = "../../fixtures/items.rs"]
 mod items;
 mod layers;
+mod multipart;
 mod rings;
 mod snapshot;
 mod transport;
@@ -24,7 +26,9 @@ mod vsock;
 pub use agent::{agent, questions};
 pub use block::block;
 pub use egress::{first_bytes, masker, names};
+pub use git::{git_bundle, git_index};
 pub use layers::layers;
+pub use multipart::multipart;
 pub use snapshot::snapshot;
 pub use transport::transport;
 pub use vsock::vsock;

@@ -61,3 +61,18 @@ fn a_forged_snapshot_is_refused_or_safe_to_use() {
 fn any_layers_are_refused_or_become_a_sound_image() {
     holds(cinderbox_hostile::layers, 3000);
 }
+
+#[test]
+fn an_index_of_gits_yields_its_paths_and_no_more_than_it_holds() {
+    holds(cinderbox_hostile::git_index, 3000);
+}
+
+#[test]
+fn a_guests_bundle_is_refused_or_gets_a_plain_header() {
+    holds(cinderbox_hostile::git_bundle, 3000);
+}
+
+#[test]
+fn an_upload_yields_the_same_files_however_it_is_cut() {
+    holds(cinderbox_hostile::multipart, 3000);
+}

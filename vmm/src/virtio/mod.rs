@@ -13,4 +13,4 @@ pub use block::Block;
 pub use disk::{Disk, Image, Scratch};
 pub use queues::{Queues, Violation};
 pub use transport::{Identity, QUEUE_NOTIFY, Transport};
-pub use vsock::Vsock;
+pub use vsock::{MAX_CONNECTIONS, Vsock};

@@ -76,6 +76,11 @@ impl<'a> TemporaryName<'a> {
         Ok((Self { folder, name }, made))
     }
 
+    /// Whether `name` has the form that [`create`](Self::create) gives.
+    pub fn is_one(name: &[u8]) -> bool {
+        name.strip_prefix(b".cinderbox-").is_some_and(|hex| hex.len() == 16 && hex.iter().all(u8::is_ascii_hexdigit))
+    }
+
     pub fn rename(mut self, to: &[u8]) -> io::Result<()> {
         rustix::fs::renameat(self.folder, &self.name, self.folder, to)?;
         self.name.clear();

@@ -178,7 +178,7 @@ fn convert_as(
     let (staging, info) = convert(store, options, |builder, work| Ok(fill(builder, work)?))?;
     super::install(store, &staging, Image { name: name.into(), ..info })?;
     // An interrupted pull may have left gigabytes.
-    let _ = staging::sweep(store);
+    staging::sweep(store);
     Ok(())
 }
 

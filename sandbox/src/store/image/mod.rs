@@ -2,6 +2,7 @@
 
 mod convert;
 mod list;
+mod verify;
 
 use std::fs::{self, File};
 use std::io;
@@ -11,10 +12,11 @@ use cinderbox_rootfs::source::Reference;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 pub use convert::{ImageOptions, ImageProgress, Turn, convert, find_or_pull, outside_any_runtime};
 pub use list::ImageInfo;
+pub use verify::is_whole;
 
-use super::{Store, check_name, entries, staging, wait_for_lock};
+use super::{Store, check_name, entries, sealed, staging, wait_for_lock};
 use crate::base::{Context, Error, ErrorKind, Result, random_name};
-use crate::store::staging::Staging;
+use crate::store::staging::{Staging, Swept};
 use crate::types::DEFAULT_IMAGE;
 
 pub const INFO_FILE: &str = "info";
@@ -70,16 +72,18 @@ fn digest(folder: &Path) -> Option<String> {
     fs::read_to_string(folder.join(DIGEST_FILE)).ok()
 }
 
-/// Whether the image `name` was made from `wanted`, and still has its length.
+/// Whether the image `name` was made from `wanted`, and is still whole.
 fn is_current(store: &Store, name: &str, wanted: &str) -> bool {
     let Ok(folder) = find(store, name) else { return false };
-    let len = folder.join(IMAGE_FILE).metadata().map(|file| file.len()).ok();
-    digest(&folder).is_some_and(|digest| digest == wanted) && info(&folder).is_ok_and(|info| Some(info.len) == len)
+    digest(&folder).is_some_and(|digest| digest == wanted) && is_whole(store, &folder)
 }
 
 pub fn info(folder: &Path) -> Result<Image> {
     let path = folder.join(INFO_FILE);
-    minicbor::decode(&fs::read(&path).on("read", &path)?).map_err(io::Error::other).on("read", &path)
+    let info = fs::read(&path).and_then(|bytes| sealed::decode(&bytes)).on("read", &path);
+    info.map_err(|error| {
+        error.with_remedy("pull or import the image again; for the default one, run `cinderbox setup`")
+    })
 }
 
 /// Names the EROFS file that `staging` holds, in place of any image of that name. `info` gets its length and checksum.
@@ -88,7 +92,7 @@ pub fn install(store: &Store, staging: &Staging, mut info: Image) -> Result<()> 
     let file = File::open(&file_path).on("open", &file_path)?;
     info.len = file.metadata().on("inspect", &file_path)?.len();
     info.crc32 = cinderbox_snapshot::checksum(&file).on("read", &file_path)?;
-    fs::write(&info_path, minicbor::to_vec(&info).expect("a Vec accepts every write")).on("write", &info_path)?;
+    fs::write(&info_path, sealed::encode(&info)).on("write", &info_path)?;
 
     let _turn = lock(store)?;
     // The same image again must not cost its templates.
@@ -101,25 +105,27 @@ pub fn install(store: &Store, staging: &Staging, mut info: Image) -> Result<()> 
     std::os::unix::fs::symlink(Path::new("../images").join(&id), &new_tag).on("create", &new_tag)?;
     let tags = store.folder("tags")?;
     fs::rename(&new_tag, &tag).and_then(|()| staging::sync(&tags)).on("create", &tag)?;
+    // The folders of images and of tags may be new as well.
+    staging::sync(store.root()).on("write to", store.root())?;
     remove_untagged(store).map(drop)
 }
 
-/// Removes the images that have lost their name, and returns how many there were.
-pub fn remove_unused(store: &Store) -> Result<usize> {
+/// Removes the images that have lost their name.
+pub fn remove_unused(store: &Store) -> Result<Swept> {
     if !store.root().join("images").exists() {
-        return Ok(0);
+        return Ok(Swept::default());
     }
     let _turn = lock(store)?;
     remove_untagged(store)
 }
 
-fn remove_untagged(store: &Store) -> Result<usize> {
+fn remove_untagged(store: &Store) -> Result<Swept> {
     let target = |tag: &PathBuf| fs::read_link(tag).on("read", tag);
     let tagged = entries(&store.root().join("tags"))?.iter().map(target).collect::<Result<Vec<_>>>()?;
     let mut untagged = entries(&store.root().join("images"))?;
     untagged.retain(|folder| !tagged.iter().any(|target| target.file_name() == folder.file_name()));
-    untagged.iter().try_for_each(|folder| staging::discard(store, folder))?;
-    Ok(untagged.len())
+    // One that cannot be removed has no name, so it is in nobody's way.
+    Ok(untagged.iter().map(|folder| staging::discard(store, folder)).collect())
 }
 
 /// Whoever changes the names of images holds this, so that a new image is never taken for an unnamed one.

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use cinderbox_rootfs::source::{Blob, Digest};
 
 use crate::base::{Result, random_name};
-use crate::store::{Store, entries};
+use crate::store::{Store, entries, sealed};
 
 const FOLDER: &str = "digests";
 
@@ -24,11 +24,10 @@ pub struct Note {
 
 impl Note {
     pub fn find(store: &Store, file: &File) -> Option<Self> {
-        let text = fs::read_to_string(path(store, &file.metadata().ok()?)).ok()?;
-        let mut words = text.strip_suffix('\n')?.split(' ');
-        let content = Digest::parse(words.next()?).ok()?;
-        let mut blob = || Some(Blob { digest: Digest::parse(words.next()?).ok()?, size: words.next()?.parse().ok()? });
-        Some(Self { content, blob: blob() })
+        let bytes = fs::read(path(store, &file.metadata().ok()?)).ok()?;
+        let (content, blob): (String, Option<(String, u64)>) = sealed::decode(&bytes).ok()?;
+        let blob = blob.and_then(|(digest, size)| Some(Blob { digest: Digest::parse(&digest).ok()?, size }));
+        Some(Self { content: Digest::parse(&content).ok()?, blob })
     }
 
     /// Reads all of `file` if it has no note.
@@ -37,10 +36,10 @@ impl Note {
     }
 
     pub fn keep(&self, store: &Store, file: &File) {
-        let blob = self.blob.as_ref().map(|blob| format!(" {} {}", blob.digest, blob.size)).unwrap_or_default();
+        let blob = self.blob.as_ref().map(|blob| (blob.digest.to_string(), blob.size));
         let (Ok(about), Ok(tmp), Ok(_)) = (file.metadata(), store.folder("tmp"), store.folder(FOLDER)) else { return };
         let draft = tmp.join(random_name());
-        let written = fs::write(&draft, format!("{}{blob}\n", self.content));
+        let written = fs::write(&draft, sealed::encode(&(self.content.to_string(), blob)));
         if written.and_then(|()| fs::rename(&draft, path(store, &about))).is_err() {
             let _ = fs::remove_file(draft);
         }

@@ -20,7 +20,7 @@ impl Store {
     /// Stores what [`push_snapshot`](Self::push_snapshot) sent to `reference` as the snapshot `name`, after checking
     /// all of it. It is not trusted. Files that the store has are shared, and not downloaded.
     ///
-    /// If `name` is that very snapshot already, nothing happens. If it is another, that is an error.
+    /// If `name` is that very snapshot already, it is only checked, and mended if it is damaged. If it is another, that is an error.
     pub fn pull_snapshot(&self, reference: &str, name: &str, options: &ImageOptions) -> Result<()> {
         let (reference, target) = (Reference::parse(reference)?, snapshots::folder(self, name)?);
         let pulled = image::outside_any_runtime(|| Pull::resolve(self, &reference, options)?.store_as(name, &target));
@@ -62,27 +62,44 @@ impl<'a> Pull<'a> {
     }
 
     fn store_as(&self, name: &str, target: &Path) -> Result<()> {
-        if target.exists() {
-            return self.check_is(name);
+        if self.is_stored(name, target)? {
+            return Ok(());
         }
         // Pulls with an image in common take turns, so that only the first downloads it.
         let _turn = Turn::wait(self.store, &self.wanted[0].1.content.to_string())?;
-        if target.exists() {
-            return self.check_is(name);
+        if self.is_stored(name, target)? {
+            return Ok(());
         }
         let staging = Staging::new(self.store)?;
         let notes = self.fill(&staging.path())?;
         self.manifest.write(&staging.path()).on("write to", &staging.path())?;
         let snapshot = Snapshot::open(&staging.path())?;
         snapshot.verify()?;
+        if self.is_damaged_copy(target) {
+            staging::discard(self.store, target)?;
+        }
         match snapshots::publish(&staging, target, name) {
             Err(error) if error.kind() == ErrorKind::Exists => return self.check_is(name),
             published => published?,
         }
         notes.iter().zip(files(&snapshot)).for_each(|(note, file)| note.keep(self.store, file));
         // An interrupted pull may have left gigabytes.
-        let _ = staging::sweep(self.store);
+        staging::sweep(self.store);
         Ok(())
+    }
+
+    /// False if the name is free, or holds a damaged copy of this very snapshot.
+    fn is_stored(&self, name: &str, target: &Path) -> Result<bool> {
+        if !target.exists() || self.is_damaged_copy(target) {
+            return Ok(false);
+        }
+        self.check_is(name).map(|()| true)
+    }
+
+    fn is_damaged_copy(&self, folder: &Path) -> bool {
+        let verified = || Snapshot::open(folder)?.verify();
+        read_manifest(folder).is_ok_and(|manifest| manifest == self.manifest)
+            && verified().is_err_and(|error| !matches!(error, Damage::Io(_)))
     }
 
     /// Fails unless the snapshot `name` is the one that is being pulled.

@@ -65,6 +65,11 @@ fn push(store: &Store, snapshot: &Snapshot, reference: &Reference, options: &Ima
         artifact.files.push(Packed { blob, content });
     }
 
+    // Also what the registry has already: damage in such a file may have spread to the new ones.
+    if !outgoing.is_empty() {
+        snapshot.verify()?;
+    }
+
     let (total_bytes, mut done) = (Some(outgoing.iter().map(|(blob, _)| blob.size).sum()), 0);
     for (blob, file) in outgoing {
         let report =
@@ -77,9 +82,6 @@ fn push(store: &Store, snapshot: &Snapshot, reference: &Reference, options: &Ima
 
 /// One thread and a fixed level, so that the same file always gives the same blob.
 fn pack(store: &Store, part: &Part, file: &File, report: impl Fn(u64)) -> Result<(Blob, File)> {
-    if checksum(file).to("read its files")? != part.crc32 {
-        return Err(Damage::Altered(format!("its {}", part.name)).into());
-    }
     let packed = store.scratch_file()?;
     let compress = || -> io::Result<Blob> {
         let mut encoder = zstd::Encoder::new(&packed, archive::LEVEL)?;
@@ -87,5 +89,10 @@ fn pack(store: &Store, part: &Part, file: &File, report: impl Fn(u64)) -> Result
         encoder.finish()?;
         Ok(Blob { digest: digest_of(&packed)?, size: packed.metadata()?.len() })
     };
-    Ok((compress().on("write to", store.root())?, packed))
+    let blob = compress().on("write to", store.root())?;
+    // The blob's digest is fresh, and the file may have changed since the first check.
+    if checksum(file).to("read its files")? != part.crc32 {
+        return Err(Damage::Altered(format!("its {}", part.name)).into());
+    }
+    Ok((blob, packed))
 }

@@ -89,7 +89,9 @@ fn what_a_run_cannot_apply_is_saved() {
         let (mut bench, mut applied) = (Bench::new("echo 0 | tee a b"), Applied::default());
         bench.sh("host", "echo host >a");
         bench.sh("guest", "mkdir new; echo guest | tee a new/c; rm b");
-        let message = bench.workspace.settle(&bench.fetch(), &mut bench.baseline, succeeded, &mut applied).unwrap();
+        let (unapplied, saved) = ((!succeeded).then_some("it failed"), bench.path("store/unapplied/a"));
+        let message =
+            bench.workspace.settle(&bench.fetch(), &mut bench.baseline, unapplied, &saved, &mut applied).unwrap();
         let saved = applied.saved.unwrap();
         assert!(message.ends_with(&saved) && message.contains("conflict") == succeeded, "{message}");
         assert_eq!(bench.sh("host", &format!("cat a b {saved}/files/{{a,new/c}}")), "host 0 guest guest");

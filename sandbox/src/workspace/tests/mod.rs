@@ -1,6 +1,8 @@
 //! The guest is a folder here, filled and read by the agent's own code. Patches are checked with the real git.
 
 mod applying;
+mod checkouts;
+mod commits;
 mod hostile;
 mod walking;
 
@@ -12,6 +14,7 @@ use cinderbox_protocol::tree::{self, Destination, Source, Trust};
 
 use super::baseline::Baseline;
 use super::fetch::Fetched;
+use super::send::Sent;
 use super::*;
 
 const ROOM: u64 = 32 << 20;
@@ -21,6 +24,7 @@ struct Bench {
     folder: tempfile::TempDir,
     workspace: Workspace,
     baseline: Baseline,
+    warnings: Vec<String>,
 }
 
 impl Bench {
@@ -32,15 +36,25 @@ impl Bench {
     fn within(root: &str, script: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::at(folder.path().join("store")).unwrap();
-        let workspace = Workspace { store, root: folder.path().canonicalize().unwrap().join(root), room: ROOM };
-        let mut bench = Self { folder, workspace, baseline: Baseline::default() };
+        let workspace = Workspace::new(&store, &folder.path().canonicalize().unwrap().join(root), ROOM);
+        let mut bench = Self { folder, workspace, baseline: Baseline::default(), warnings: Vec::new() };
         bench.sh(".", "mkdir host guest store");
         bench.sh("host", script);
         let mut stream = Vec::new();
-        bench.baseline = bench.workspace.write_tree(&mut stream, &explain).unwrap();
+        let git = GitEnvironment::new(bench.variables());
+        Sent { baseline: bench.baseline, warnings: bench.warnings } =
+            bench.workspace.write_tree(&mut stream, &explain, &git, None).unwrap();
         let guest = Destination { path: &bench.path("guest"), name: None, trust: Trust::None { limit: ROOM } };
         tree::receive(&mut stream.as_slice(), &guest).unwrap();
         bench
+    }
+
+    fn variables(&self) -> [(&'static str, std::ffi::OsString); 3] {
+        [
+            ("PATH", std::env::var_os("PATH").unwrap()),
+            ("GIT_CONFIG_NOSYSTEM", "1".into()),
+            ("HOME", self.path("").into()),
+        ]
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -52,7 +66,10 @@ impl Bench {
         let prelude = "umask 022; commit() { git -c user.name=a -c user.email=a@b commit -qm a; }";
         let mut command = Command::new("bash");
         command.args(["-ec", &format!("{prelude}\n{script}")]).current_dir(self.path(folder)).env_clear();
-        command.env("PATH", std::env::var_os("PATH").unwrap()).env("GIT_CONFIG_NOSYSTEM", "1");
+        command.envs(self.variables());
+        if folder.starts_with("guest") {
+            command.env("HOME", self.path("nowhere"));
+        }
         let output = command.output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         output.stdout.escape_ascii().to_string().replace("\\n", " ").trim().into()

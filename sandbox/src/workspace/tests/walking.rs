@@ -24,7 +24,7 @@ fn the_rules_of_the_repository_hold_in_its_subfolder_and_none_from_beyond() {
         "echo a >.gitignore; git init -q repo; cd repo; mkdir sub; touch sub/{a,b,c,d,e}
         printf 'b\n/sub/c\ne\n' >.gitignore; echo d >>.git/info/exclude; git add -f sub/e",
     );
-    assert_eq!(bench.sh("guest", "ls -A"), "a e");
+    assert_eq!(bench.sh("guest", "ls -A"), ".git a e");
 }
 
 #[test]
@@ -66,6 +66,7 @@ fn the_store_is_no_part_of_a_workspace() {
 fn a_file_that_is_too_large_is_refused_before_it_is_read() {
     let (bench, mut stream) = (Bench::new(""), Vec::new());
     bench.sh("host", "truncate -s 1T huge");
-    let error = bench.workspace.write_tree(&mut stream, &explain).err().unwrap().to_string();
+    let error =
+        bench.workspace.write_tree(&mut stream, &explain, &GitEnvironment::default(), None).err().unwrap().to_string();
     assert!(error.contains("with huge") && error.contains("--disk") && stream.is_empty(), "{error}");
 }
