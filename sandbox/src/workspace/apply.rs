@@ -9,10 +9,10 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, Stat, Uid};
 use super::baseline::{Baseline, Kind};
 use super::fetch::Fetched;
 use super::folder::Folder;
-use super::journal::Journal;
+use super::journal::{Intent, Journal};
 use super::plan::{Plan, Step, Verdict};
 use super::{Applied, Changes, Workspace, failure, show, split};
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Context, Error, ErrorKind, Result};
 
 impl Workspace {
     pub(super) fn apply(&self, fetched: &Fetched, baseline: &mut Baseline, applied: &mut Applied) -> Result<Changes> {
@@ -52,11 +52,14 @@ impl Plan<'_> {
         let mut written = Vec::new();
         for step in removals.into_iter().chain(writes) {
             let base = step.new.map(|blob| blob.version);
-            if let Some(journal) = &mut journal {
-                journal.intend(step.path, step.merged.as_ref().map(|(version, _)| *version).or(base), base)?;
-            }
+            let mut record = |is_ready| {
+                let (old, merged) = (step.old.map(|(_, version)| version), step.merged.as_ref().map(|(it, _)| *it));
+                let intent = Intent { path: step.path.to_vec().into(), old, written: merged.or(base), base, is_ready };
+                journal.as_mut().map_or(Ok(()), |journal| journal.record(&intent))
+            };
+            record(false).to("write the journal of the apply")?;
             if step.verdict == Verdict::Pending {
-                self.perform(step).map_err(failure("write", step.path))?;
+                self.perform(step, &mut || record(true)).map_err(failure("write", step.path))?;
                 *match (step.old, step.new) {
                     (None, _) => &mut applied.added,
                     (_, None) => &mut applied.removed,
@@ -70,20 +73,24 @@ impl Plan<'_> {
         Ok(self.changes())
     }
 
-    fn perform(&self, step: &Step) -> io::Result<()> {
+    /// It calls `on_ready` when nothing is left to do but a rename.
+    fn perform(&self, step: &Step, on_ready: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
         let ((mut at, name), old) = (split(step.path), step.old.as_ref().map(|(stat, _)| stat));
         let parent = self.folder.descend(at, step.new.is_some())?;
         if let Some(blob) = step.new {
             if parent.stat(name)?.is_some_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir()) {
                 remove_empty_folders(&parent, name)?;
             }
-            return match &step.merged {
-                Some((version, text)) => write(&parent, name, old, version.kind, blob.mode, text.as_slice()),
-                None => write(&parent, name, old, blob.version.kind, blob.mode, self.fetched.read(blob)),
-            };
+            let draft = match &step.merged {
+                Some((version, text)) => draft(&parent, old, version.kind, blob.mode, text.as_slice()),
+                None => draft(&parent, old, blob.version.kind, blob.mode, self.fetched.read(blob)),
+            }?;
+            check_untouched(&parent, name, old)?;
+            return on_ready().and_then(|()| draft.rename(name));
         }
         check_untouched(&parent, name, old)?;
         rustix::fs::unlinkat(&parent.0, name, AtFlags::empty())?;
+        on_ready()?;
         // A folder that the guest has removed goes with its last file.
         while !at.is_empty() && !self.fetched.present.contains(at) {
             let (outer, name) = split(at);
@@ -96,21 +103,20 @@ impl Plan<'_> {
     }
 }
 
-/// Puts a whole new file in place of `old`, so that a reader sees one or the other, and a hard link keeps the old.
-pub fn write(
-    parent: &Folder,
-    name: &[u8],
+/// A whole new file to rename in place of `old`, so that a reader sees one or the other, and a hard link keeps the old.
+pub fn draft<'a>(
+    parent: &'a Folder,
     old: Option<&Stat>,
     kind: Kind,
     mode: u32,
     mut contents: impl Read,
-) -> io::Result<()> {
+) -> io::Result<TemporaryName<'a>> {
     let folder = parent.0.as_fd();
     if kind == Kind::Symlink {
         let mut target = Vec::new();
         contents.read_to_end(&mut target)?;
         let (link, ()) = TemporaryName::create(folder, |name| rustix::fs::symlinkat(&target[..], folder, name))?;
-        return check_untouched(parent, name, old).and_then(|()| link.rename(name));
+        return Ok(link);
     }
     let old_file = old.filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file());
     let mode = old_file.map_or(mode & 0o775 | 0o600, |stat| keep_mode(stat.st_mode & 0o777, kind));
@@ -121,7 +127,8 @@ pub fn write(
         let _ = rustix::fs::fchown(&draft.file, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)));
         let _ = rustix::fs::fchmod(&draft.file, Mode::from(mode));
     }
-    check_untouched(parent, name, old).and_then(|()| draft.publish(name))
+    let (temporary, ()) = TemporaryName::create(folder, |_| Ok(()))?;
+    draft.publish(temporary.name.as_bytes()).map(|()| temporary)
 }
 
 /// The host's `mode`, executable by its readers if `kind` has become so.

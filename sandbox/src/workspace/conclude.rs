@@ -69,7 +69,8 @@ impl Workspace {
         let folder = Folder(File::open(&files).on("open", &files)?.into());
         for (path, blob) in fetched.files.iter().filter_map(|(path, blob)| Some((path, blob.as_ref()?))) {
             let (at, name) = split(path);
-            let write = |parent| apply::write(&parent, name, None, blob.version.kind, blob.mode, fetched.read(blob));
+            let write =
+                |parent| apply::draft(&parent, None, blob.version.kind, blob.mode, fetched.read(blob))?.rename(name);
             folder.descend(at, true).and_then(write).on("write to", &files)?;
         }
         folder.sync(&fetched.files.keys().map(Vec::as_slice).collect::<Vec<_>>()).on("write to", &files)?;
