@@ -16,6 +16,8 @@ PATH=$PATH:$tools
 unset CINDERBOX_EMULATE
 # The program that is to run on the counted clock, if any.
 counted=
+# The emulated host that was asked for, if any: its kind of CPU and its kernel.
+host_cpu='' host_linux=''
 
 # Each need is PROOF:PACKAGE, where the proof is a command or a file, and the package is Debian's.
 build_needs=(
@@ -126,6 +128,19 @@ kvm_obstacle() {
   fi
 }
 
+# Takes the value of --host.
+choose_host() {
+  local part parts
+  IFS=, read -ra parts <<<"$1,"
+  for part in "${parts[@]}"; do
+    case $part in
+      intel | parallel) [[ ! $host_cpu ]] && host_cpu=$part ;;
+      linux-5.10 | linux-6.1 | linux-6.12 | linux-newest) [[ ! $host_linux ]] && host_linux=${part#*-} ;;
+      *) false ;;
+    esac || die "there is no host '$1'. Give intel or parallel, or linux-5.10, linux-6.1, linux-6.12 or linux-newest, or one of each with a comma."
+  done
+}
+
 install_emulator() {
   local needs=("${emulator_needs[@]}")
   # Debian's two BusyBox packages install the same command.
@@ -139,8 +154,10 @@ install_needs() {
   [[ $(uname -sm) == "Linux x86_64" ]] || die "cinderbox runs only on x86-64 Linux, and this is $(uname -sm)."
   emulate=$(kvm_obstacle)
   [[ ! $counted ]] || emulate="The counted clock was asked for"
+  [[ ! $host_cpu$host_linux ]] || emulate="Another host was asked for"
   if have apt-get && [[ ! ${CINDERBOX_DEFAULT_IMAGE:-} ]]; then needs+=("${image_needs[@]}"); fi
   install_packages "${needs[@]}"
+  [[ $(gcc -print-file-name=libc.a) == /* ]] || die "the static C library is missing. On Fedora or RHEL: sudo dnf install glibc-static"
   [[ ! $emulate ]] || install_emulator
   # Container images come without package lists, and without them apt does not offer the kernel's source.
   if have apt-get && ! compgen -G '/var/lib/apt/lists/*Release' >/dev/null && ! compgen -G "$cache/kernel-*/vmlinux" >/dev/null; then
@@ -171,7 +188,7 @@ emulator_memory() {
 
 # Sets the array `launcher` to the words that run a command where KVM works. Call set_up first.
 make_launcher() {
-  local name program inside=/run/cinderbox temporary=${TMPDIR:-/tmp}
+  local name program path=$PATH inside=/run/cinderbox temporary=${TMPDIR:-/tmp}
   set_up_store
   if [[ ! $emulate ]]; then
     launcher=(env "PATH=${binary%/*}:$PATH" "CINDERBOX_HOME=$store")
@@ -179,19 +196,25 @@ make_launcher() {
   fi
   say "$emulate, so this runs in an emulated host, 10 to 40 times slower."
   # Binary and store go where every user can reach them, which a home folder is not.
-  launcher=("$repo/emulator/host" --memory "${CINDERBOX_EMULATOR_MEMORY:-$(emulator_memory)}"
-    --deadline "${CINDERBOX_EMULATOR_DEADLINE:-3600}"
-    --read / --write "$temporary" --chdir "$PWD" --ram "$binary" "$inside/bin/cinderbox")
-  if [[ $counted ]]; then
-    # The counted clock leaps whenever the emulated host waits for a file.
-    launcher+=(--counted --ram "${store%/*}" "$inside/stores")
-    if program=$(type -P -- "$counted") && [[ $counted != cinderbox ]]; then
-      program=$(realpath "$program")
-      launcher+=(--ram "$program" "$program")
-    fi
+  if [[ $host_cpu == intel ]]; then
+    # Its clock always counts instructions.
+    launcher=("$repo/emulator/intel" --copy "$binary" "$inside/bin/cinderbox" --copy "$store" "$inside/stores/default")
+    path=/bin
   else
-    launcher+=(--disk "${store%/*}" "$inside/stores")
+    launcher=("$repo/emulator/host" --memory "${CINDERBOX_EMULATOR_MEMORY:-$(emulator_memory)}" ${host_cpu:+--parallel}
+      --read / --write "$temporary" --chdir "$PWD" --ram "$binary" "$inside/bin/cinderbox")
+    if [[ $counted ]]; then
+      # The counted clock leaps whenever the emulated host waits for a file.
+      launcher+=(--counted --ram "${store%/*}" "$inside/stores")
+      if program=$(type -P -- "$counted") && [[ $counted != cinderbox ]]; then
+        program=$(realpath "$program")
+        launcher+=(--ram "$program" "$program")
+      fi
+    else
+      launcher+=(--disk "${store%/*}" "$inside/stores")
+    fi
   fi
+  launcher+=(--deadline "${CINDERBOX_EMULATOR_DEADLINE:-3600}" --linux "${host_linux:-6.12}")
   for name in $(compgen -e); do
     case $name in
       CINDERBOX_* | RUST_* | TERM | HOME | XDG_CACHE_HOME | TMPDIR | LANG) launcher+=(--env "$name=${!name}") ;;
@@ -199,7 +222,7 @@ make_launcher() {
   done
   # A guest there answers 10 to 40 times more slowly.
   [[ ${CINDERBOX_START_TIMEOUT:-} ]] || launcher+=(--env CINDERBOX_START_TIMEOUT=150)
-  launcher+=(--env "PATH=$inside/bin:$PATH" --env "CINDERBOX_HOME=$inside/stores/default" --)
+  launcher+=(--env "PATH=$inside/bin:$path" --env "CINDERBOX_HOME=$inside/stores/default" --)
 }
 
 # Builds a test target of cinderbox-tests and prints the program's path.
@@ -239,11 +262,14 @@ run_shares() {
 # Runs a test target of cinderbox-tests on real guests. Call set_up first.
 # usage: run_on_guests TARGET [LIBTEST ARGUMENT]...
 run_on_guests() {
-  local program
+  local program shares=1
   if ! program=$(build_tests "$1") || [[ ! -x $program ]]; then
     die "the tests in '$1' did not build. Resolve the error above and try again."
   fi
   shift
+  if [[ ! $emulate ]] && ! unshare --map-root-user --mount true 2>/dev/null; then
+    die "the tests need user namespaces. On Ubuntu, allow them until the next boot: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+  fi
   # Where Cargo would start them.
   cd "$repo/tests" || exit
   case " $* " in *" --list "* | *" --help "*) exec "$program" "$@" ;; esac
@@ -251,8 +277,9 @@ run_on_guests() {
   logs=$(mktemp -d)
   trap 'rm -rf "$logs"' EXIT
   if [[ $emulate ]]; then
-    # An emulated host has one CPU, so it takes two of them to use two cores.
-    run_shares "$program" $(($(nproc) > 1 ? 2 : 1)) "$@" || exit
+    # Most emulated hosts have one CPU, so it takes two of them to use two cores.
+    if [[ $host_cpu != parallel ]] && (($(nproc) > 1)); then shares=2; fi
+    run_shares "$program" "$shares" "$@" || exit
   else
     "${launcher[@]}" "$program" --color=never "$@" </dev/null | tee "$logs/0" || exit
   fi

@@ -24,6 +24,7 @@ use crate::store::staging::Staging;
 const SCRIPTS: Recipe = &[
     ("host", include_str!("../../../emulator/host")),
     ("build", include_str!("../../../emulator/build")),
+    ("debian", include_str!("../../../emulator/debian")),
     ("init", include_str!("../../../emulator/init")),
 ];
 /// All that the scripts and QEMU see of the environment.
