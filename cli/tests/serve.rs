@@ -165,8 +165,9 @@ fn clients_that_trickle_a_request_or_read_no_reply_are_cut_off() {
 }
 
 #[test]
-fn with_a_certificate_it_speaks_only_tls() {
-    let (place, own) = (Place::new(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+fn with_a_certificate_it_speaks_only_tls_and_takes_a_renewed_one() {
+    let place = Place::new();
+    let [own, renewed] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
     let pem = |label: &str, der: &[u8]| {
         let text =
             format!("\u{feff}-----BEGIN {label}-----\r\n{}\r\n-----END {label}-----\r\n", BASE64_STANDARD.encode(der));
@@ -174,13 +175,20 @@ fn with_a_certificate_it_speaks_only_tls() {
     };
     let (chain, key) = (pem("CERTIFICATE", own.cert.der()), pem("PRIVATE KEY", &own.signing_key.serialize_der()));
     let server = place.serve(&["--tls-cert", &chain, "--tls-key", &key]);
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(own.cert.der().clone()).unwrap();
-    #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
-    let config = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-    let client = rustls::ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
-    let mut stream = rustls::StreamOwned::new(client, server.connect());
-    assert_eq!(exchange(&mut stream, "GET /sandboxes", &[("X-API-Key", &server.key)], b"").expect(200), json!([]));
+    let assert_serves = |certificate: &rcgen::Certificate| {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(certificate.der().clone()).unwrap();
+        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
+        let config = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let client = rustls::ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
+        let mut stream = rustls::StreamOwned::new(client, server.connect());
+        assert_eq!(exchange(&mut stream, "GET /sandboxes", &[("X-API-Key", &server.key)], b"").expect(200), json!([]));
+    };
+    assert_serves(&own.cert);
+    pem("CERTIFICATE", renewed.cert.der());
+    assert_serves(&own.cert);
+    pem("PRIVATE KEY", &renewed.signing_key.serialize_der());
+    assert_serves(&renewed.cert);
 
     let (mut plain, mut answer) = (server.connect(), Vec::new());
     plain.write_all(b"GET /health HTTP/1.1\r\n\r\n").unwrap();

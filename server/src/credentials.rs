@@ -1,7 +1,8 @@
 //! The API key, the sandboxes' tokens and the server's certificate.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cinderbox_sandbox::{Error, ErrorKind, Result, text_file};
@@ -63,7 +64,42 @@ pub fn api_key(own: Option<&str>, folder: &Path) -> Result<String> {
     Ok(key.into())
 }
 
-pub fn tls(chain_path: &Path, key_path: &Path) -> Result<TlsAcceptor> {
+/// The server's certificate, which is read again when its files have changed.
+pub struct Tls {
+    files: [PathBuf; 2],
+    stamps: [Option<Stamp>; 2],
+    acceptor: TlsAcceptor,
+}
+
+/// A file's inode, length and time of change.
+type Stamp = (u64, u64, i64, i64);
+
+impl Tls {
+    pub fn new(chain: &Path, key: &Path) -> Result<Self> {
+        Ok(Self { stamps: [chain, key].map(stamp), acceptor: load(chain, key)?, files: [chain.into(), key.into()] })
+    }
+
+    /// The two files are renewed one after the other, so the old pair serves until the new one fits together.
+    pub fn acceptor(&mut self) -> TlsAcceptor {
+        let stamps = self.files.each_ref().map(|file| stamp(file));
+        if std::mem::replace(&mut self.stamps, stamps) != stamps {
+            match load(&self.files[0], &self.files[1]) {
+                Ok(acceptor) => {
+                    self.acceptor = acceptor;
+                    log::info("certificate_reloaded", json!({}));
+                }
+                Err(error) => log::warning("certificate_kept", json!({ "message": error.message() })),
+            }
+        }
+        self.acceptor.clone()
+    }
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    path.metadata().ok().map(|about| (about.ino(), about.len(), about.ctime(), about.ctime_nsec()))
+}
+
+fn load(chain_path: &Path, key_path: &Path) -> Result<TlsAcceptor> {
     let lacks = |path: &Path, what: &str| {
         Error::new(ErrorKind::Invalid, format!("{} has no {what}", path.display()), "give it in PEM form, unencrypted")
     };

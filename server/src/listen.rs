@@ -18,8 +18,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use tokio_rustls::TlsAcceptor;
 
+use crate::credentials::Tls;
 use crate::fleet::Fleet;
 use crate::http::blocking;
 use crate::router::{Client, Router};
@@ -58,7 +58,7 @@ pub fn serve(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<
 async fn run(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<()>) -> Result<()> {
     let catch = |kind| signal(kind).map_err(|error| Error::io("handle signals", &error));
     let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
-    let tls = config.tls.as_ref().map(|(chain, key)| credentials::tls(chain, key)).transpose()?;
+    let tls = config.tls.as_ref().map(|(chain, key)| Tls::new(chain, key)).transpose()?;
     let fleet = Fleet::open(store, config)?;
     let key = credentials::api_key(config.api_key.as_deref(), fleet.folder())?;
     let (listener, address) = bind(config.listen).await?;
@@ -97,7 +97,7 @@ async fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
 
 async fn accept(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    mut tls: Option<Tls>,
     router: &Arc<Router>,
     stopping: watch::Receiver<bool>,
     limit: usize,
@@ -120,7 +120,7 @@ async fn accept(
             continue;
         }
         tune(&socket);
-        let (client, tls, stopping) = (router.admit(peer), tls.clone(), stopping.clone());
+        let (client, tls, stopping) = (router.admit(peer), tls.as_mut().map(Tls::acceptor), stopping.clone());
         let probation = Instant::now() + PROBATION;
         tokio::spawn(async move {
             let Some(tls) = tls else { return converse(socket, client, probation, stopping).await };

@@ -93,7 +93,23 @@ fn each_file_travels_once_and_is_shared_in_the_store() {
 
     ok(&mut world.cinderbox(&["snapshot", "rm", "b"]));
     ok(&mut world.cinderbox(&["gc"]));
-    assert_eq!(fs::read_dir(world.path("store/digests")).unwrap().count(), 3);
+    assert_eq!(fs::read_dir(world.path("store/digests")).unwrap().count(), 4);
+}
+
+#[test]
+fn a_pull_by_a_digest_that_the_store_has_asks_no_registry() {
+    let world = world();
+    let registry = world.registry_with(&[]);
+    let [one, two] = ["one", "two"].map(|name| ok(&mut push(&world, name, &format!("{}/warm:{name}", registry.host))));
+    ok(&mut pull(&world, &one, "a"));
+    drop(registry);
+    for name in ["a", "b"] {
+        ok(&mut pull(&world, &one, name));
+        assert_copied(&world, "one", name);
+    }
+    for name in ["a", "c"] {
+        world.refuses(&mut pull(&world, &two, name), "cannot pull", "");
+    }
 }
 
 #[test]

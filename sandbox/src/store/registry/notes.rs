@@ -7,9 +7,10 @@ use std::collections::HashSet;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cinderbox_rootfs::source::{Blob, Digest};
+use cinderbox_snapshot::STATE_FILE;
 
 use crate::base::{Result, random_name};
 use crate::store::{Store, entries, sealed};
@@ -44,6 +45,17 @@ impl Note {
             let _ = fs::remove_file(draft);
         }
     }
+}
+
+/// Notes the `digest` that the snapshot in `folder` has in a registry. It is kept as the note of its state file.
+pub fn note_artifact(store: &Store, folder: &Path, digest: &Digest) {
+    if let Ok(state) = File::open(folder.join(STATE_FILE)) {
+        Note { content: digest.clone(), blob: None }.keep(store, &state);
+    }
+}
+
+pub fn artifact_of(store: &Store, folder: &Path) -> Option<Digest> {
+    Some(Note::find(store, &File::open(folder.join(STATE_FILE)).ok()?)?.content)
 }
 
 fn path(store: &Store, file: &Metadata) -> PathBuf {

@@ -9,23 +9,55 @@ use cinderbox_rootfs::source::artifact::{Packed, Repository};
 use cinderbox_rootfs::source::{Digest, Reference};
 use cinderbox_snapshot::{Caps, Error as Damage, IMAGE_FILE, Manifest, Snapshot, checksum, read_manifest};
 
-use super::notes::Note;
+use super::notes::{Note, artifact_of, note_artifact};
 use super::{Part, Reader, digest_of, files, holders, parts};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::image::{ImageOptions, ImageProgress, Turn};
 use crate::store::staging::Staging;
-use crate::store::{Store, archive, image, snapshots, staging};
+use crate::store::{Store, archive, entries, image, link, snapshots, staging};
 
 impl Store {
     /// Stores what [`push_snapshot`](Self::push_snapshot) sent to `reference` as the snapshot `name`, after checking
     /// all of it. It is not trusted. Files that the store has are shared, and not downloaded.
     ///
     /// If `name` is that very snapshot already, it is only checked, and mended if it is damaged. If it is another, that is an error.
+    /// For a digest that this store has pulled or pushed before, and still has, the registry is not asked.
     pub fn pull_snapshot(&self, reference: &str, name: &str, options: &ImageOptions) -> Result<()> {
         let (reference, target) = (Reference::parse(reference)?, snapshots::folder(self, name)?);
+        if reference.digest.as_ref().is_some_and(|digest| take_from_store(self, digest, name, &target)) {
+            return Ok(());
+        }
         let pulled = image::outside_any_runtime(|| Pull::resolve(self, &reference, options)?.store_as(name, &target));
-        pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))
+        pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))?;
+        reference.digest.iter().for_each(|digest| note_artifact(self, &target, digest));
+        Ok(())
     }
+}
+
+/// Makes `target` the snapshot whose artifact has `digest`, if the store has a whole copy. An outage of the registry
+/// then fails no task.
+fn take_from_store(store: &Store, digest: &Digest, name: &str, target: &Path) -> bool {
+    let take = |folder: &PathBuf| -> Result<()> {
+        let snapshot = Snapshot::open(folder)?;
+        snapshot.verify()?;
+        if folder != target {
+            let staging = Staging::new(store)?;
+            snapshot.manifest.shared_files().try_for_each(|file| link(folder, &staging.path(), &file))?;
+            snapshot.manifest.write(&staging.path()).on("write to", &staging.path())?;
+            snapshots::publish(&staging, target, name)?;
+            note_artifact(store, target, digest);
+        }
+        Ok(())
+    };
+    let folders = if target.exists() {
+        vec![target.into()]
+    } else {
+        entries(&store.root().join("snapshots")).unwrap_or_default()
+    };
+    folders
+        .iter()
+        .filter(|folder| artifact_of(store, folder).as_ref() == Some(digest))
+        .any(|folder| take(folder).is_ok())
 }
 
 struct Pull<'a> {

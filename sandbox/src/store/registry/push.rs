@@ -8,7 +8,7 @@ use cinderbox_rootfs::source::artifact::{Artifact, EMPTY_CONFIG, Packed, Reposit
 use cinderbox_rootfs::source::{Blob, Digest, Reference, registry};
 use cinderbox_snapshot::{Error as Damage, Snapshot, checksum};
 
-use super::notes::Note;
+use super::notes::{Note, note_artifact};
 use super::{Part, Reader, digest_of, files, parts};
 use crate::base::{Context, Error, Result};
 use crate::store::image::{ImageOptions, ImageProgress};
@@ -24,9 +24,10 @@ impl Store {
         if reference.digest.is_some() {
             return Err(Error::invalid("a push cannot choose its digest", "give a tag in place of the digest"));
         }
-        let (_, snapshot) = snapshots::open(self, name)?;
+        let (folder, snapshot) = snapshots::open(self, name)?;
         let pushed = image::outside_any_runtime(|| push(self, &snapshot, &reference, options));
         let digest = pushed.map_err(|error| error.prefixed(format_args!("cannot push {name} to {reference}")))?;
+        note_artifact(self, &folder, &digest);
         reference.digest = Some(digest);
         Ok(reference.to_string())
     }
