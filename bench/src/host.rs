@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
+use cinderbox_sandbox::testing::bench::Platform;
 use serde::Serialize;
 
 use crate::family::numbers;
@@ -69,14 +70,12 @@ impl Host {
 
 impl Clock {
     pub fn detect() -> Self {
-        const QEMU_EMULATOR: &[u8] = b"TCGTCGTCGTCG";
-        let has_hypervisor = __cpuid(1).ecx >> 31 == 1;
-        let leaf = __cpuid(0x4000_0000);
-        match [leaf.ebx, leaf.ecx, leaf.edx].map(u32::to_le_bytes).concat() {
-            _ if counts_instructions() => Self::Counted,
-            _ if !has_hypervisor => Self::Hardware,
-            name if name == QEMU_EMULATOR => Self::Emulated,
-            _ => Self::Nested,
+        match Platform::detect() {
+            Platform::Hardware => Self::Hardware,
+            Platform::VirtualMachine => Self::Nested,
+            // Bochs counts too, but not as the targets assume.
+            Platform::Emulator if __cpuid(1).ecx >> 31 == 1 && counts_instructions() => Self::Counted,
+            Platform::Emulator => Self::Emulated,
         }
     }
 

@@ -82,7 +82,13 @@ pub enum Action {
         emulate: bool,
     },
     /// Check that this host can run sandboxes
-    Doctor(Format),
+    Doctor {
+        /// Also try real guests, and print a report that is fit for a bug
+        #[arg(long)]
+        full: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Measure what sandboxes cost, alone or against Firecracker
     Bench(cinderbox_bench::Arguments),
 }

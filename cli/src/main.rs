@@ -5,6 +5,7 @@
 
 mod arguments;
 mod copy;
+mod doctor;
 mod emulate;
 mod env_file;
 mod images;
@@ -22,7 +23,7 @@ mod terminal;
 mod trace;
 mod workspace;
 
-use cinderbox_sandbox::{Result, Store, Verdict};
+use cinderbox_sandbox::{Result, Store};
 use clap::Parser;
 
 use crate::arguments::{Action, Arguments};
@@ -72,7 +73,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),
         Action::Mcp(arguments) => mcp::run(*arguments).map(|()| 0),
         Action::Setup { emulate } => setup(emulate::is_wanted(emulate)?),
-        Action::Doctor(format) => doctor(format.json),
+        Action::Doctor { full, format } => doctor::run(full, format.json),
         Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),
     }
 }
@@ -91,26 +92,4 @@ fn setup(emulate: bool) -> Result<u8> {
     }
     output::print(format_args!("the kernel and the default image are in {}", store.root().display()))?;
     Ok(0)
-}
-
-fn doctor(json: bool) -> Result<u8> {
-    let store = Store::open()?;
-    let checks = if emulate::is_wanted(false)? { store.doctor_emulated() } else { store.doctor() };
-    if json {
-        output::print_json(&checks)?;
-    } else {
-        for check in &checks {
-            let verdict = match check.verdict {
-                Verdict::Ok => "ok",
-                Verdict::Warning => "warn",
-                _ => "FAIL",
-            };
-            output::print(format_args!(
-                "{verdict:<5}{:<16}{}",
-                check.name,
-                check.detail.replace("\n  ", &format!("\n{:21}", ""))
-            ))?;
-        }
-    }
-    Ok(if checks.iter().any(|check| check.verdict == Verdict::Failure) { FAILURE } else { 0 })
 }

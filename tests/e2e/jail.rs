@@ -166,6 +166,8 @@ fn a_layer_that_the_host_denies_is_named_and_the_others_hold() {
         strict.finish().failed(&format!("this host denies: {name}"), "doctor");
     }
     without(libc::SYS_seccomp, home.run(&[], &["true"])).finish().failed("seccomp", "");
+    let doctor = without(libc::SYS_seccomp, home.cinderbox(&["doctor"])).finish();
+    assert!(doctor.exited(125).text().contains("FAIL jail            no monitor can start"), "{doctor:?}");
 }
 
 #[test]

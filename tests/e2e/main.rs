@@ -10,6 +10,7 @@ mod copy;
 mod damage;
 mod default_image;
 mod disks;
+mod doctor;
 mod endings;
 mod freshness;
 mod guides;

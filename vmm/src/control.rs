@@ -72,6 +72,9 @@ pub enum Origin {
     Boot {
         #[n(0)]
         command_line: String,
+        /// Whether the host's own Linux takes the TSC for steady.
+        #[n(1)]
+        trusts_tsc: bool,
     },
     /// With the layers.
     #[n(1)]

@@ -105,12 +105,18 @@ fn limit_cpu_time(limit: Duration) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// It keeps the one capability that [`enter_empty_root`] may need.
 fn give_up_root() -> io::Result<()> {
     if rustix::process::geteuid().is_root() || rustix::process::getuid().is_root() {
         let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
         rustix::thread::set_thread_groups(&[])?;
         rustix::thread::set_thread_res_gid(group, group, group)?;
+        rustix::thread::set_keep_capabilities(true)?;
         rustix::thread::set_thread_res_uid(user, user, user)?;
+        // Ubuntu's AppArmor and Debian's sysctl can reserve user namespaces for whoever has this one.
+        let admin = rustix::thread::capabilities(None)?.permitted & CapabilitySet::SYS_ADMIN;
+        let kept = CapabilitySets { effective: admin, permitted: admin, inheritable: CapabilitySet::empty() };
+        rustix::thread::set_capabilities(None, kept)?;
     }
     Ok(())
 }
@@ -123,7 +129,9 @@ fn enter_empty_root() -> io::Result<()> {
     let tmpfs = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_create(&tmpfs)?;
     let root = rustix::mount::fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
-    rustix::process::fchdir(root)?;
+    rustix::process::fchdir(&root)?;
+    // Closing it would unmount, and so wait too.
+    std::mem::forget(root);
     Ok(rustix::process::chroot(".")?)
 }
 

@@ -18,6 +18,7 @@ mod monitor;
 mod mptable;
 mod pagemap;
 mod prefault;
+pub mod probe;
 mod report;
 pub mod seccomp;
 mod serial;

@@ -51,10 +51,11 @@ impl Machine {
         let mut memory = Memory::new(shape.memory)?;
         memory.prefer_huge_pages();
 
+        let trusts_tsc = matches!(origin, Origin::Boot { trusts_tsc: true, .. });
         // Memory is filled before KVM knows of it, so that no change of a mapping has to notify KVM.
         let (mut entry, mut base, mut saved, mut ahead) = (0, Contents::default(), None, Prefault::default());
         match origin {
-            Origin::Boot { command_line } => {
+            Origin::Boot { command_line, .. } => {
                 let (kernel, initramfs) = (next_file(&mut files)?, next_file(&mut files)?);
                 entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line)?;
                 measure::step("load the kernel");
@@ -96,7 +97,8 @@ impl Machine {
         let model = match (&saved, cpu_baseline) {
             (Some(saved), _) => cpu::model::admit(kvm, saved, &host, shape.cpus, cpu_baseline.is_some())?,
             (None, Some(level)) => cpu::model::at_baseline(&host, level, shape.memory)?,
-            (None, None) => host.clone(),
+            (None, None) if trusts_tsc => host.clone(),
+            (None, None) => cpu::model::without_invariant_tsc(&host),
         };
         (0..).zip(&vcpus).try_for_each(|(id, vcpu)| cpu::model::apply(kvm, vcpu, id, &model, &host))?;
         measure::step("CPU model");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use libc::c_long;
+use libc::{c_int, c_long};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch, sock_filter,
@@ -63,7 +63,6 @@ const MAIN_THREAD: &[c_long] = &[
     libc::SYS_preadv,
     libc::SYS_pwritev,
     libc::SYS_pread64,
-    libc::SYS_madvise,
     libc::SYS_close,
 ];
 
@@ -74,7 +73,6 @@ const SETUP: &[c_long] = &[
     libc::SYS_eventfd2,
     libc::SYS_epoll_create1,
     libc::SYS_getrandom,
-    libc::SYS_mprotect,
     libc::SYS_rt_sigaction,
     libc::SYS_rt_sigprocmask,
     libc::SYS_sigaltstack,
@@ -83,17 +81,32 @@ const SETUP: &[c_long] = &[
     libc::SYS_sched_getaffinity,
     libc::SYS_gettid,
     libc::SYS_getpid,
-    libc::SYS_prctl,
     libc::SYS_seccomp,
+];
+
+/// For guest memory after a save.
+const MAIN_ADVICE: [c_int; 2] = [libc::MADV_DONTNEED, libc::MADV_HUGEPAGE];
+const SETUP_ADVICE: [c_int; 5] = [
+    libc::MADV_RANDOM,
+    libc::MADV_NOHUGEPAGE,
+    libc::MADV_POPULATE_READ,
+    libc::MADV_POPULATE_WRITE,
+    102, // MADV_GUARD_INSTALL, with which glibc 2.42 guards a thread's stack
 ];
 
 /// Each allowed call, with rules of which its arguments must meet one. No rules allow any arguments.
 pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
-    let rule = |argument: u8, operator: SeccompCmpOp, value: u64| {
-        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value);
-        SeccompRule::new(vec![condition.expect("the argument exists")]).expect("it has a condition")
+    let condition = |argument: u8, operator: SeccompCmpOp, value: u64| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value).expect("the argument exists")
     };
+    let all = |conditions| SeccompRule::new(conditions).expect("it has a condition");
+    let rule = |argument, operator, value| all(vec![condition(argument, operator, value)]);
     let equal = |argument: u8, value: u64| rule(argument, SeccompCmpOp::Eq, value);
+    let bits = |value: c_int| u64::from(value.unsigned_abs());
+    let one_of = |argument: u8, values: &[c_int]| values.iter().map(|value| equal(argument, bits(*value))).collect();
+    let not_executable = || condition(2, SeccompCmpOp::MaskedEq(bits(libc::PROT_EXEC)), 0);
+    let mapping =
+        |mask, flags| all(vec![not_executable(), condition(3, SeccompCmpOp::MaskedEq(bits(mask)), bits(flags))]);
     let (plain, ioctls) = match stage {
         Stage::Vcpu => (vec![EVERY_THREAD], vec![equal(1, KVM_RUN)]),
         Stage::Main => (vec![EVERY_THREAD, MAIN_THREAD], SAVE_IOCTLS.map(|number| equal(1, number)).into()),
@@ -104,17 +117,25 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
     };
     let mut calls: BTreeMap<_, _> = plain.concat().into_iter().map(|call| (call, Vec::new())).collect();
     calls.insert(libc::SYS_ioctl, ioctls);
-    calls.insert(libc::SYS_mmap, vec![rule(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC.unsigned_abs().into()), 0)]);
+    // Shared anonymous memory outlives its mappings, and so would escape the limit on address space.
+    let mut mappings = vec![mapping(libc::MAP_TYPE, libc::MAP_PRIVATE)];
+    // Each vCPU shares a page with KVM.
+    mappings.extend((stage == Stage::Setup).then(|| mapping(libc::MAP_TYPE | libc::MAP_ANONYMOUS, libc::MAP_SHARED)));
+    calls.insert(libc::SYS_mmap, mappings);
     if stage != Stage::Vcpu {
         // Only its own threads, to pause them.
         calls.insert(libc::SYS_tgkill, vec![equal(0, std::process::id().into())]);
         // A debug build checks each descriptor before it closes it.
-        calls.insert(libc::SYS_fcntl, vec![equal(1, libc::F_GETFD.unsigned_abs().into())]);
+        calls.insert(libc::SYS_fcntl, one_of(1, &[libc::F_GETFD]));
+        calls.insert(libc::SYS_madvise, one_of(2, &MAIN_ADVICE));
     }
     if stage == Stage::Setup {
         // Only threads. A process would outlive the monitor, and have no limit on its CPU time.
-        let thread = libc::CLONE_THREAD.unsigned_abs().into();
+        let thread = bits(libc::CLONE_THREAD);
         calls.insert(libc::SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(thread), thread)]);
+        calls.insert(libc::SYS_mprotect, vec![all(vec![not_executable()])]);
+        calls.insert(libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS]));
+        calls.insert(libc::SYS_madvise, one_of(2, &[&MAIN_ADVICE[..], &SETUP_ADVICE].concat()));
     }
     calls
 }
@@ -199,6 +220,24 @@ mod tests {
             }
         });
         assert_eq!(status.exit_status(), Some(0));
+    }
+
+    #[test]
+    fn setup_gets_no_shared_or_executable_memory_and_no_other_advice_or_control() {
+        fn map(flags: c_int) -> *mut libc::c_void {
+            // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+            unsafe { libc::mmap(std::ptr::null_mut(), 4096, libc::PROT_READ, flags | libc::MAP_ANONYMOUS, -1, 0) }
+        }
+        assert_eq!(during_setup(|| _ = map(libc::MAP_PRIVATE)).exit_status(), Some(1));
+        let attempts: [fn(); 4] = [
+            || _ = map(libc::MAP_SHARED),
+            // SAFETY: nothing else uses the page.
+            || _ = unsafe { libc::mprotect(map(libc::MAP_PRIVATE), 4096, libc::PROT_EXEC) },
+            // SAFETY: as above.
+            || _ = unsafe { libc::madvise(map(libc::MAP_PRIVATE), 4096, libc::MADV_MERGEABLE) },
+            || _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable),
+        ];
+        assert_eq!(attempts.map(|attempt| during_setup(attempt).terminating_signal()), [Some(libc::SIGSYS); 4]);
     }
 
     #[test]

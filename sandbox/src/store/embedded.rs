@@ -53,7 +53,9 @@ impl Embedded {
     }
 
     pub fn in_memory(&self) -> io::Result<File> {
-        let mut file = File::from(rustix::fs::memfd_create(self.name, MemfdFlags::CLOEXEC)?);
+        // With vm.memfd_noexec=1 it could not be started otherwise. Linux before 6.3 does not know the flag.
+        let create = |flags| rustix::fs::memfd_create(self.name, MemfdFlags::CLOEXEC | flags);
+        let mut file = File::from(create(MemfdFlags::EXEC).or_else(|_| create(MemfdFlags::empty()))?);
         file.write_all(self.bytes).map(|()| file)
     }
 

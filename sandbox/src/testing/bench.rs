@@ -17,6 +17,7 @@ use crate::store::{Store, create_folder, entries, image, installed};
 use crate::types::{Command, DEFAULT_IMAGE, Options};
 use crate::vm;
 use crate::vm::host;
+pub use crate::vm::host::Platform;
 
 /// A store of its own with another's kernel and default image. It goes when dropped, or else with the next `gc`.
 #[derive(Debug)]

@@ -36,6 +36,48 @@ pub fn has_virtualization() -> bool {
     __cpuid_count(1, 0).ecx >> 5 & 1 == 1 || __cpuid_count(0x8000_0001, 0).ecx >> 2 & 1 == 1
 }
 
+/// What lies beneath this host's Linux.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Platform {
+    /// There is no sign of anything else.
+    Hardware,
+    /// A hypervisor, so that guests are nested.
+    VirtualMachine,
+    /// QEMU's emulator or Bochs.
+    Emulator,
+}
+
+impl Platform {
+    /// Asks the CPU and the firmware.
+    pub fn detect() -> Self {
+        let leaf = __cpuid_count(0x4000_0000, 0);
+        let name = [leaf.ebx, leaf.ecx, leaf.edx].map(u32::to_le_bytes).concat();
+        let firmware = ["bios_vendor", "sys_vendor"].map(|name| setting(&format!("/sys/class/dmi/id/{name}"))).concat();
+        Self::from_signs((__cpuid_count(1, 0).ecx >> 31 == 1).then_some(&name), &firmware)
+    }
+
+    /// Bochs names no `hypervisor`, and QEMU can be told not to.
+    fn from_signs(hypervisor: Option<&[u8]>, firmware: &str) -> Self {
+        match hypervisor {
+            Some(b"TCGTCGTCGTCG") => Self::Emulator,
+            Some(_) => Self::VirtualMachine,
+            None if firmware.contains("Bochs") || firmware.contains("QEMU") => Self::Emulator,
+            None => Self::Hardware,
+        }
+    }
+}
+
+/// Linux takes the TSC off this list once it has found it unsteady.
+pub fn trusts_tsc() -> bool {
+    let sources = setting("/sys/devices/system/clocksource/clocksource0/available_clocksource");
+    sources.is_empty() || sources.split_whitespace().any(|source| source == "tsc")
+}
+
+/// The text of a file under `/proc` or `/sys`, or nothing if it cannot be read.
+pub fn setting(path: &str) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
 pub const NO_VIRTUALIZATION: &str =
     "turn on VT-x or AMD-V in the firmware, or nested virtualization if this host is itself a virtual machine";
 

@@ -1,23 +1,33 @@
 //! Which layers of the monitor's jail a host allows.
 
 use cinderbox_vmm::control::Command;
+use cinderbox_vmm::jail::Layers;
 
+use super::host;
 use super::monitor::Monitor;
 use crate::base::{Error, ErrorKind, Result};
-use crate::types::Options;
+use crate::types::{Check, Options, Verdict};
 
-/// Jails a monitor that runs no guest, and describes the result. A missing layer is an error.
-pub fn check() -> Result<String> {
-    let layers =
-        Monitor::spawn(None, &Command::Probe, &[], Options::default().limits(), false)?.wait(|state| state.jail)?;
+const APPARMOR_PROFILE: &str = include_str!("../../../deploy/apparmor/cinderbox");
+
+/// Jails a monitor that runs no guest, and describes the result.
+pub fn check() -> Check {
+    let monitor = Monitor::spawn(None, &Command::Probe, &[], Options::default().limits(), false);
+    match monitor.and_then(|monitor| monitor.wait(|state| state.jail)) {
+        Ok(layers) => Check::new("jail", Verdict::Warning, describe(layers)),
+        Err(error) => {
+            let remedy = "let cinderbox start programs from memory and use seccomp: see the sysctl vm.memfd_noexec, \
+                          or the container's seccomp profile";
+            Check::new("jail", Verdict::Failure, Err(error.prefixed("no monitor can start").with_remedy(remedy)))
+        }
+    }
+}
+
+/// A missing layer is an error.
+fn describe(layers: Layers) -> Result<String> {
     let all = [
         (layers.not_root, "not root", "start cinderbox as an ordinary user, or map the user 65534 into its namespace"),
-        (
-            layers.namespaces,
-            "namespaces",
-            "allow user namespaces: see the sysctls user.max_user_namespaces and \
-             kernel.apparmor_restrict_unprivileged_userns, or the container's seccomp profile",
-        ),
+        (layers.namespaces, "namespaces", &namespaces_remedy()),
         (layers.landlock, "Landlock", "use Linux 5.13 or later, with landlock in the lsm= boot option"),
     ];
     let (present, missing): (Vec<_>, Vec<_>) = all.into_iter().partition(|layer| layer.0);
@@ -31,4 +41,17 @@ pub fn check() -> Result<String> {
         format!("{in_force}; missing: {}", layers.missing().join(", ")),
         remedies.join("\n"),
     ))
+}
+
+fn namespaces_remedy() -> String {
+    if host::setting("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") != "1" {
+        return "allow user namespaces: see the sysctls user.max_user_namespaces and kernel.unprivileged_userns_clone, \
+                or the container's seccomp profile"
+            .into();
+    }
+    let program = std::env::current_exe().unwrap_or_default();
+    let profile = APPARMOR_PROFILE.replace("/usr/bin/cinderbox", &format!("\"{}\"", program.display()));
+    format!(
+        "AppArmor denies them; save this as /etc/apparmor.d/cinderbox, and load it with `apparmor_parser -r`:\n{profile}"
+    )
 }

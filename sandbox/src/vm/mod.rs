@@ -75,7 +75,8 @@ impl Vm {
         match source {
             Source::Boot(boot) => {
                 let Boot { kernel, image, guest, for_template, .. } = *boot;
-                let origin = control::Origin::Boot { command_line: command_line(for_template, !diagnostics.console) };
+                let command_line = command_line(for_template, !diagnostics.console);
+                let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc() };
                 let monitor = spawn(origin, &image, vec![&kernel, &INITRAMFS.open(store)?])?;
                 Ok(Self { monitor, shape, guest, origin: Origin::Booted, store: store.clone(), base: Mutex::default() })
             }

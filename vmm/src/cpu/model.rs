@@ -11,6 +11,10 @@ use crate::layout;
 
 /// Says which of the CPU's flaws the guest need not work around.
 const ARCH_CAPABILITIES: u32 = 0x10a;
+/// Those of its bits that every supported KVM reports alike for one CPU: RDCL_NO, IBRS_ALL, RSBA, SSB_NO and MDS_NO.
+/// KVM makes others up as it learns of flaws, so an older one would lack them. TSX_CTRL would let the guest change
+/// an MSR that no snapshot holds, and without it KVM keeps TSX off.
+const STABLE_CAPABILITIES: u64 = 0b11_0111;
 /// KVM runs a guest unscaled on a host whose rate is this close.
 const TSC_TOLERANCE_PPM: u64 = 250;
 /// An emulated host measures the same rate anew at each boot, within 1% either way, and cannot scale it.
@@ -30,9 +34,20 @@ pub fn of_host(kvm: &Kvm, vcpu: &VcpuFd, cpus: u8) -> Result<CpuModel> {
     if cpuid::has(&cpuid, "arch_capabilities") {
         let mut msrs = state::msr_list(&[Msr { index: ARCH_CAPABILITIES, value: 0 }])?;
         let count = kvm.get_msrs(&mut msrs).host("ask KVM for its feature MSRs")?;
-        feature_msrs.extend(msrs.as_slice()[..count].iter().map(|msr| Msr { index: msr.index, value: msr.data }));
+        feature_msrs.extend(msrs.as_slice()[..count].iter().map(|msr| stable(msr.index, msr.data)));
     }
     Ok(CpuModel { cpuid, feature_msrs, tsc_khz: vcpu.get_tsc_khz().host("ask KVM for the TSC's rate")? })
+}
+
+fn stable(index: u32, value: u64) -> Msr {
+    Msr { index, value: if index == ARCH_CAPABILITIES { value & STABLE_CAPABILITIES } else { value } }
+}
+
+/// For a guest that boots on a host whose own Linux has found the TSC unsteady. It then keeps time by kvm-clock.
+pub fn without_invariant_tsc(host: &CpuModel) -> CpuModel {
+    let mut model = host.clone();
+    model.cpuid.iter_mut().filter(|leaf| leaf.function == 0x8000_0007).for_each(|leaf| leaf.registers = [0; 4]);
+    model
 }
 
 /// The model that every host at `level` gives a guest with `memory` bytes.
@@ -49,7 +64,9 @@ pub fn at_baseline(host: &CpuModel, level: CpuBaseline, memory: u64) -> Result<C
 pub fn admit(kvm: &Kvm, machine: &Machine, host: &CpuModel, cpus: u8, has_baseline: bool) -> Result<CpuModel> {
     let saved = &machine.cpu;
     let mut missing = cpuid::missing(&saved.cpuid, &host.cpuid);
-    for msr in &saved.feature_msrs {
+    // Snapshots of the first release have more bits, which its guest kernel ignores.
+    let feature_msrs: Vec<_> = saved.feature_msrs.iter().map(|msr| stable(msr.index, msr.value)).collect();
+    for msr in &feature_msrs {
         if !host.feature_msrs.iter().any(|here| here.index == msr.index && msr.value & !here.value == 0) {
             missing.push(format!("the value {:#x} in MSR {:#x}", msr.value, msr.index));
         }
@@ -61,7 +78,7 @@ pub fn admit(kvm: &Kvm, machine: &Machine, host: &CpuModel, cpus: u8, has_baseli
     if !missing.is_empty() {
         return Err(Cause::Cpu.error(format!("it needs what this host's CPU lacks: {}", missing.join(", "))));
     }
-    Ok(CpuModel { cpuid: cpuid::offer(&saved.cpuid, cpus), ..saved.clone() })
+    Ok(CpuModel { cpuid: cpuid::offer(&saved.cpuid, cpus), feature_msrs, tsc_khz: saved.tsc_khz })
 }
 
 /// Makes the vCPU with APIC `id` one of `model`.
