@@ -21,7 +21,7 @@ fn commits_in_a_worktree_with_lfs_come_back_by_the_printed_line() {
     let script = r#"git status --short; git branch --show-current; echo spoilt >model.bin; git checkout -q .
         git switch -qc 'side$(reboot)'; echo side >b.bin; git add b.bin; git commit -qm side; git switch -q topic
         echo 1 >a; git commit -qam topic"#;
-    let outcome = sh(&["--workspace", &project.path("it's"), "--apply"], script).as_git_user().reported().finish();
+    let outcome = sh(&["--workspace", &project.path("it's"), "--apply"], script).with_git_user().reported().finish();
     assert_eq!(outcome.exited(0).said("gets the history of HEAD from").text(), "topic\n");
     assert_eq!(project.sh(survey), before);
     assert_eq!(project.sh("cd it*; cat a model.bin"), "1\nreal\n");
@@ -52,7 +52,7 @@ fn a_run_without_commits_has_no_bundle_and_a_failed_one_keeps_its_commits() {
 
     let options = [&options[..], &["-e", "PATH=/opt:/bin"]].concat();
     let failed = sh(&options, "mv /bin/git /opt; git switch -q --detach; git commit -qam lost; exit 3")
-        .as_git_user()
+        .with_git_user()
         .reported()
         .finish();
     let (line, bundle) = (fetch_lines(&failed.exited(3).stderr), failed.report["apply"]["bundle"].as_str().unwrap());
@@ -66,7 +66,7 @@ fn a_named_sandbox_bundles_the_commits_of_each_repository() {
     project.sh(&format!(
         "{REPOSITORY}; git clone -q base top; git -C top -c protocol.file.allow=always submodule -q add ../base lib"
     ));
-    let created = home.cinderbox(&["create", "--workspace", &project.path("top")]).as_git_user().ok();
+    let created = home.cinderbox(&["create", "--workspace", &project.path("top")]).with_git_user().ok();
     let guest = home.guest(created.trim());
     let bundle = || home.cinderbox(&["diff", "--bundle", &project.path("commits"), &guest.name]).finish();
     bundle().exited(0).said("no commit");

@@ -57,7 +57,7 @@ impl Call {
         self
     }
 
-    pub fn as_git_user(self) -> Self {
+    pub fn with_git_user(self) -> Self {
         GIT_USER.iter().fold(self, |call, (name, value)| call.env(name, value))
     }
 
