@@ -142,7 +142,9 @@ def test_an_edit_changes_one_part_and_keeps_every_other_byte(mcp):
     mcp.ok("edit_file", old_text="b", replace_all=True, **edit)
     check = r"printf 'c\r\n\r\nc\r\n\xff c\r\n' | cmp - edited; stat -c %a edited"
     assert stdout(mcp, check) == "751\n"
-    assert "missing" in mcp.error("edit_file", **edit | {"path": "missing"}, old_text="a")
+    assert "missing" in mcp.error(
+        "edit_file", **edit | {"path": "missing"}, old_text="a"
+    )
 
 
 def test_binary_files_travel_as_base64_or_as_images(mcp):
