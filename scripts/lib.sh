@@ -130,9 +130,9 @@ kvm_obstacle() {
 
 # Takes the value of --host.
 choose_host() {
-  local part parts
-  IFS=, read -ra parts <<<"$1,"
-  for part in "${parts[@]}"; do
+  local part words
+  IFS=, read -ra words <<<"$1,"
+  for part in "${words[@]}"; do
     case $part in
       intel | parallel) [[ ! $host_cpu ]] && host_cpu=$part ;;
       linux-5.10 | linux-6.1 | linux-6.12 | linux-newest) [[ ! $host_linux ]] && host_linux=${part#*-} ;;
