@@ -2,6 +2,7 @@
 //!
 //! None is a fork, which would leave the caller's memory, secrets included, within reach of a guest that breaks out.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -30,6 +31,11 @@ pub fn detached(program: &Path, name: &str) -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(program);
     command.arg0(name).env_clear().process_group(0);
-    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    command.stdin(OwnedFd::from(theirs)).stdout(nowhere()?).stderr(nowhere()?);
     Ok((command.spawn()?, ours))
+}
+
+/// A bare container may have no `/dev/null`. A pipe that nobody reads does as well.
+fn nowhere() -> io::Result<Stdio> {
+    File::options().write(true).open("/dev/null").map(Stdio::from).or_else(|_| Ok(io::pipe()?.1.into()))
 }
