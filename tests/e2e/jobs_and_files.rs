@@ -80,7 +80,7 @@ fn jobs_are_followed_by_several_and_live_on_in_a_fork() {
     limited.timeout = Some(Duration::from_secs(3));
     drop(sandbox.spawn(&limited, "").unwrap());
     wait_until("the time limit kills it", || sandbox.jobs().unwrap().is_empty());
-    sh(sandbox, "child=$(cat /child); while test -d /proc/$child; do sleep 0.1; done");
+    sh(sandbox, "child=$(cat /child); while test -d /proc/${child:-none}; do sleep 0.1; done");
 
     let mut shown = script("read -r line; stty size");
     shown.terminal = Some(TerminalSize { rows: 1, columns: 1 });
