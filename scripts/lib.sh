@@ -24,8 +24,11 @@ build_needs=(
   gcc:gcc /usr/include/stdio.h:libc6-dev curl:curl flock:util-linux
   make:make flex:flex bison:bison bc:bc perl:perl xz:xz-utils /usr/include/gelf.h:libelf-dev
 )
+# For rustup and Cargo. Other distributions keep the file elsewhere.
+! command -v apt-get >/dev/null || build_needs+=(/etc/ssl/certs/ca-certificates.crt:ca-certificates)
+debian_keys=/usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring
 # Without apt, the default image comes from a registry instead.
-image_needs=(mmdebstrap:mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring)
+image_needs=(mmdebstrap:mmdebstrap "$debian_keys")
 ((EUID == 0)) || image_needs+=(newuidmap:uidmap fakechroot:fakechroot fakeroot:fakeroot)
 # shellcheck disable=SC2034 # For the scripts that run tests.
 test_needs=(
@@ -34,8 +37,7 @@ test_needs=(
   git:git git-lfs:git-lfs
 )
 emulator_needs=(
-  qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs
-  dpkg-deb:dpkg setpriv:util-linux
+  cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs dpkg-deb:dpkg setpriv:util-linux gcc:gcc
 )
 
 say() { echo "$*" >&2; }
@@ -68,20 +70,22 @@ unpack_registry() (
 install_packages() {
   local need missing=() packages=()
   for need; do
-    have "${need%:*}" || missing+=("${need#*:}")
+    have "${need%:*}" || [[ " ${missing[*]} " == *" ${need#*:} "* ]] || missing+=("${need#*:}")
   done
   ((${#missing[@]})) || return 0
   have apt-get || die "some tools are missing. Install your distribution's equivalents of these Debian packages: ${missing[*]}"
+  for need in "${missing[@]}"; do
+    [[ $need == docker-registry ]] || packages+=("$need")
+  done
+  if ((EUID && ${#packages[@]})) && ! have sudo; then
+    die "some tools are missing, and there is no sudo. As root, run: apt-get update && apt-get install --no-install-recommends ${packages[*]}"
+  fi
   say "Installing ${missing[*]}..."
   # One unreachable third-party source fails the update, though the others may well have been read.
-  as_root apt-get update -qq || true
-  for need in "${missing[@]}"; do
-    if [[ $need == docker-registry ]]; then
-      unpack_registry || die "apt could not download docker-registry. Resolve its error above and try again."
-    else
-      packages+=("$need")
-    fi
-  done
+  if ((EUID == 0)) || have sudo; then as_root apt-get update -qq || true; fi
+  if ((${#packages[@]} < ${#missing[@]})); then
+    unpack_registry || die "apt could not download docker-registry. Resolve its error above and try again."
+  fi
   ((${#packages[@]})) || return 0
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${packages[@]}" ||
     die "apt could not install ${packages[*]}. Resolve its error above and try again."
@@ -141,11 +145,22 @@ choose_host() {
   done
 }
 
-install_emulator() {
-  local needs=("${emulator_needs[@]}")
+# Adds to the caller's array `needs`.
+add_emulator_needs() {
+  needs+=("${emulator_needs[@]}")
+  if have apt-get; then needs+=("$debian_keys"); else needs+=(qemu-system-x86_64:qemu-system-x86); fi
   # Debian's two BusyBox packages install the same command.
   if ! have busybox || ldd "$(command -v busybox)" &>/dev/null; then needs+=(/nonexistent:busybox-static); fi
+}
+
+# Also puts the QEMU of emulator/qemu first on the PATH. Without apt there is only the system's own.
+install_emulator() {
+  local qemu needs=()
+  add_emulator_needs
   install_packages "${needs[@]}"
+  have apt-get || return 0
+  qemu=$("$repo/emulator/qemu" </dev/null) || die "could not prepare QEMU. Resolve the error above and try again."
+  PATH=$qemu:$PATH
 }
 
 # Installs what is missing. Sets `emulate` to the reason for emulating, if there is one.
@@ -156,6 +171,8 @@ install_needs() {
   [[ ! $counted ]] || emulate="The counted clock was asked for"
   [[ ! $host_cpu$host_linux ]] || emulate="Another host was asked for"
   if have apt-get && [[ ! ${CINDERBOX_DEFAULT_IMAGE:-} ]]; then needs+=("${image_needs[@]}"); fi
+  # All at once, for whoever has to ask root for them.
+  [[ ! $emulate ]] || add_emulator_needs
   install_packages "${needs[@]}"
   [[ $(gcc -print-file-name=libc.a) == /* ]] || die "the static C library is missing. On Fedora or RHEL: sudo dnf install glibc-static"
   [[ ! $emulate ]] || install_emulator
