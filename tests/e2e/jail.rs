@@ -11,13 +11,25 @@ use cinderbox_vmm::seccomp::{self, Stage};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde_json::json;
 
-use crate::harness::{Call, Guest, Home, Scratch};
+use crate::harness::{Call, Guest, Home, Scratch, wait_until};
 
 #[derive(Debug, PartialEq)]
 enum Verdict {
     Succeeded,
     Refused,
     KilledBySeccomp,
+}
+
+/// Linux has it from 5.13.
+fn has_landlock() -> bool {
+    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
+    // SAFETY: with this flag the call only returns a number.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, LANDLOCK_CREATE_RULESET_VERSION) > 0 }
+}
+
+/// The value of `--jail` that this host can meet.
+fn strictest() -> &'static str {
+    if has_landlock() { "strict" } else { "auto" }
 }
 
 /// Makes `attempt` in a child process, after `confine`.
@@ -52,7 +64,7 @@ fn a_jailed_process_cannot_read_connect_start_or_signal() {
     let enter = || assert!(jail::enter(jail::Terms::default(), u64::MAX, 0).unwrap().namespaces);
     for (name, attempt) in attempts {
         assert_eq!(judge(&|| {}, attempt), Verdict::Succeeded, "{name} with no jail");
-        for stage in [Stage::Setup, Stage::Main, Stage::Vcpu] {
+        for stage in [Stage::Setup, Stage::Main, Stage::Vcpu, Stage::CoreScheduling] {
             let whole_jail = || {
                 enter();
                 seccomp::confine(stage).unwrap();
@@ -73,7 +85,7 @@ fn a_running_thread_has_at_most_24_calls_and_only_its_own_ioctls_and_signals() {
     let other_ioctl = || unsafe { libc::ioctl(2, libc::FIOCLEX) == 0 };
     // SAFETY: as above.
     let other_process = || unsafe { libc::syscall(libc::SYS_tgkill, parent, parent, 0) == 0 };
-    for stage in [Stage::Main, Stage::Vcpu] {
+    for stage in [Stage::Main, Stage::Vcpu, Stage::CoreScheduling] {
         assert!(seccomp::allowed(stage).len() <= 24, "{stage:?}");
         let confine = || seccomp::confine(stage).unwrap();
         assert_eq!(judge(&confine, &|| true), Verdict::Succeeded);
@@ -98,10 +110,10 @@ fn files_of(guest: &Guest<'_>) -> Vec<(u64, bool)> {
 #[test]
 fn a_monitor_has_no_privilege_no_root_folder_and_nothing_writable_that_others_use() {
     let home = Home::with_template();
-    let parent = home.create(&["--jail", "strict"]);
+    let parent = home.create(&["--jail", strictest()]);
     assert_eq!(
         parent.inspect()["jail"],
-        json!({"seccomp": true, "not_root": true, "namespaces": true, "landlock": true})
+        json!({"seccomp": true, "not_root": true, "namespaces": true, "landlock": has_landlock()})
     );
     let process = format!("/proc/{}", parent.pid("monitor"));
     let threads: Vec<_> = fs::read_dir(format!("{process}/task")).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -136,15 +148,21 @@ fn a_monitor_has_no_privilege_no_root_folder_and_nothing_writable_that_others_us
 
 /// Runs `call` under a seccomp filter that fails `call_number`, as a container's profile or an old kernel does.
 fn without(call_number: libc::c_long, call: Call) -> Call {
+    answering(call_number, &[], libc::ENOSYS, call)
+}
+
+/// Runs `call` under a filter that answers `call_number` with `errno`, if its first arguments are `arguments`.
+fn answering(call_number: libc::c_long, arguments: &[libc::c_int], errno: libc::c_int, call: Call) -> Call {
+    let statement = |code: u16, jt: u8, jf: u8, k: u32| libc::sock_filter { code, jt, jf, k };
+    let allow = statement(0x06, 0, 0, libc::SECCOMP_RET_ALLOW);
+    let arguments = (16..).step_by(8).zip(arguments.iter().map(|argument| argument.unsigned_abs()));
+    let mut filter: Vec<_> = std::iter::once((0, call_number.try_into().unwrap()))
+        .chain(arguments)
+        .flat_map(|(offset, value)| [statement(0x20, 0, 0, offset), statement(0x15, 1, 0, value), allow])
+        .collect();
+    filter.push(statement(0x06, 0, 0, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()));
     call.before_exec(move || {
-        let statement = |code: u16, jt: u8, jf: u8, k: u32| libc::sock_filter { code, jt, jf, k };
-        let mut filter = [
-            statement(0x20, 0, 0, 0),
-            statement(0x15, 0, 1, call_number.try_into().unwrap()),
-            statement(0x06, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.unsigned_abs()),
-            statement(0x06, 0, 0, libc::SECCOMP_RET_ALLOW),
-        ];
-        let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
+        let program = libc::sock_fprog { len: filter.len().try_into().unwrap(), filter: filter.as_ptr().cast_mut() };
         rustix::thread::set_no_new_privs(true).unwrap();
         // SAFETY: the kernel copies the program, which outlives the call.
         assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }, 0);
@@ -158,7 +176,7 @@ fn a_layer_that_the_host_denies_is_named_and_the_others_hold() {
         [(libc::SYS_unshare, "namespaces", "namespaces"), (libc::SYS_landlock_create_ruleset, "landlock", "Landlock")];
     for (call_number, field, name) in layers {
         let guest = home.guest(without(call_number, home.cinderbox(&["create"])).ok().trim());
-        let mut expected = json!({"seccomp": true, "not_root": true, "namespaces": true, "landlock": true});
+        let mut expected = json!({"seccomp": true, "not_root": true, "namespaces": true, "landlock": has_landlock()});
         expected[field] = false.into();
         assert_eq!((guest.inspect()["jail"].take(), guest.sh("echo hi")), (expected, "hi\n".into()));
         assert!(without(call_number, home.cinderbox(&["doctor"])).ok().contains(&format!("missing: {name}")));
@@ -170,17 +188,36 @@ fn a_layer_that_the_host_denies_is_named_and_the_others_hold() {
     assert!(doctor.exited(125).text().contains("FAIL jail            no monitor can start"), "{doctor:?}");
 }
 
+/// Few kernels have it, so a filter answers in the kernel's place. The monitor's own filters still judge each call.
+#[test]
+fn core_scheduling_is_asked_for_where_it_exists() {
+    let host = |errno, call| {
+        let offered = answering(libc::SYS_prctl, &[libc::PR_SCHED_CORE, libc::PR_SCHED_CORE_GET], 0, call);
+        answering(libc::SYS_prctl, &[libc::PR_SCHED_CORE, libc::PR_SCHED_CORE_CREATE], errno, offered)
+    };
+    let home = Home::shared();
+    let guest = home.guest(host(libc::ENOMEM, home.cinderbox(&["create"])).ok().trim());
+    assert_eq!(guest.sh("echo hi"), "hi\n");
+    let logs = || home.cinderbox(&["logs", &guest.name]).ok();
+    wait_until("the monitor has asked", || logs().contains("ask for core scheduling"));
+    if has_landlock() {
+        let strict = || home.run(&["--jail", "strict"], &["echo", "hi"]);
+        assert_eq!(host(0, strict()).ok(), "hi\n");
+        host(libc::ENOMEM, strict()).finish().failed("ask for core scheduling", "");
+    }
+}
+
 #[test]
 fn the_core_works_for_a_user_who_is_not_root() {
     let (home, own) = (Home::without_templates(), Scratch::new());
     let script = r#"
         [ "$(id -u)" != 0 ]; cd "$CINDERBOX_HOME"; echo sent > file
-        cinderbox run --jail strict python3 -c 'print(6 * 7)'
-        cinderbox create --name a --jail strict --ttl 10m; cinderbox cp ./file a:/file; cinderbox snapshot save a s
+        cinderbox run --jail "$JAIL" python3 -c 'print(6 * 7)'
+        cinderbox create --name a --jail "$JAIL" --ttl 10m; cinderbox cp ./file a:/file; cinderbox snapshot save a s
         fork=$(cinderbox fork a); cinderbox cp "$fork:/file" ./back; cat back; cinderbox rm a "$fork""#;
     let call =
         home.run(&["--from", "s"], &["cat", "/file"]).env("SOURCE", home.root()).env("CINDERBOX_HOME", own.root());
-    let mut call = call.after(r#"cp -R "$SOURCE"/* "$CINDERBOX_HOME""#);
+    let mut call = call.env("JAIL", strictest()).after(r#"cp -R "$SOURCE"/* "$CINDERBOX_HOME""#);
     if rustix::process::geteuid().is_root() {
         let groups = format!("--groups={}", fs::metadata("/dev/kvm").unwrap().gid());
         call = call.after(r#"chown -R 4242:4242 "$CINDERBOX_HOME""#).under(&[

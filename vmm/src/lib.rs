@@ -6,6 +6,7 @@
 mod boot;
 mod bus;
 pub mod control;
+pub mod core_scheduling;
 mod cpu;
 mod detach;
 mod error;

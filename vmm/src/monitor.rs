@@ -15,7 +15,7 @@ use crate::layout::Slot;
 use crate::machine::Machine;
 use crate::pagemap::Pagemap;
 use crate::seccomp::{self, Stage};
-use crate::{jail, measure, report};
+use crate::{core_scheduling, jail, measure, report};
 
 /// What woke the loop. The doorbells are numbered by their [`Slot`].
 const CONTROL: u32 = 3;
@@ -57,6 +57,7 @@ fn run(socket: &'static UnixStream) -> Result<std::convert::Infallible> {
     let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
     let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap)?;
     drop(kvm);
+    core_scheduling::request(terms.strict)?;
 
     let mut events = EventManager::new_with_capacity(8).host("create the event loop")?;
     events.add_subscriber(Monitor { socket, machine, vcpus });

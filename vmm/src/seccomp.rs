@@ -19,6 +19,8 @@ pub enum Stage {
     /// Devices, commands and saves.
     Main,
     Vcpu,
+    /// The thread that only [asks for core scheduling](crate::core_scheduling).
+    CoreScheduling,
 }
 
 const KVM_RUN: u64 = 0xae80;
@@ -109,6 +111,7 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
         |mask, flags| all(vec![not_executable(), condition(3, SeccompCmpOp::MaskedEq(bits(mask)), bits(flags))]);
     let (plain, ioctls) = match stage {
         Stage::Vcpu => (vec![EVERY_THREAD], vec![equal(1, KVM_RUN)]),
+        Stage::CoreScheduling => (vec![EVERY_THREAD], Vec::new()),
         Stage::Main => (vec![EVERY_THREAD, MAIN_THREAD], SAVE_IOCTLS.map(|number| equal(1, number)).into()),
         Stage::Setup => {
             let ioctls = vec![rule(1, SeccompCmpOp::MaskedEq(0xff00), KVM_TYPE), equal(1, PAGEMAP_SCAN)];
@@ -116,13 +119,20 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
         }
     };
     let mut calls: BTreeMap<_, _> = plain.concat().into_iter().map(|call| (call, Vec::new())).collect();
-    calls.insert(libc::SYS_ioctl, ioctls);
+    // Its third argument names the process, which must be this one.
+    let core_scheduling =
+        || all(vec![condition(0, SeccompCmpOp::Eq, bits(libc::PR_SCHED_CORE)), condition(2, SeccompCmpOp::Eq, 0)]);
+    if stage == Stage::CoreScheduling {
+        calls.insert(libc::SYS_prctl, vec![core_scheduling()]);
+    } else {
+        calls.insert(libc::SYS_ioctl, ioctls);
+    }
     // Shared anonymous memory outlives its mappings, and so would escape the limit on address space.
     let mut mappings = vec![mapping(libc::MAP_TYPE, libc::MAP_PRIVATE)];
     // Each vCPU shares a page with KVM.
     mappings.extend((stage == Stage::Setup).then(|| mapping(libc::MAP_TYPE | libc::MAP_ANONYMOUS, libc::MAP_SHARED)));
     calls.insert(libc::SYS_mmap, mappings);
-    if stage != Stage::Vcpu {
+    if matches!(stage, Stage::Setup | Stage::Main) {
         // Only its own threads, to pause them.
         calls.insert(libc::SYS_tgkill, vec![equal(0, std::process::id().into())]);
         // A debug build checks each descriptor before it closes it.
@@ -134,7 +144,9 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
         let thread = bits(libc::CLONE_THREAD);
         calls.insert(libc::SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(thread), thread)]);
         calls.insert(libc::SYS_mprotect, vec![all(vec![not_executable()])]);
-        calls.insert(libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS]));
+        let mut controls: Vec<_> = one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS]);
+        controls.push(core_scheduling());
+        calls.insert(libc::SYS_prctl, controls);
         calls.insert(libc::SYS_madvise, one_of(2, &[&MAIN_ADVICE[..], &SETUP_ADVICE].concat()));
     }
     calls

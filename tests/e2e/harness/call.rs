@@ -88,7 +88,12 @@ impl Call {
 
     /// Runs `prepare`, which may only make system calls, in the new process.
     pub fn before_exec(self, prepare: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { prepare: Box::new(prepare), ..self }
+        let earlier = self.prepare;
+        let both = move || {
+            earlier();
+            prepare();
+        };
+        Self { prepare: Box::new(both), ..self }
     }
 
     pub fn deadline(self, deadline: Duration) -> Self {

@@ -9,6 +9,11 @@ const CPU: &str = "/sys/devices/system/cpu";
 
 pub fn check_smt() -> Check {
     let found = match &*setting(&format!("{CPU}/smt/active")) {
+        "1" if cinderbox_vmm::core_scheduling::is_offered() => Err(Error::new(
+            ErrorKind::Host,
+            "core scheduling keeps other processes off a guest's core, but not the host's kernel",
+            "if tenants do not trust each other, boot with nosmt",
+        )),
         "1" => Err(Error::new(
             ErrorKind::Host,
             "a guest can share a core with other work, and may learn its secrets",
