@@ -15,6 +15,14 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
+/// KVM gives its counters from Linux 5.14 on. Before that they are left out.
+#[track_caller]
+fn assert_counted(count: &Value) {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    assert!(if version >= vec![5, 14] { number(count) > 0.0 } else { count.is_null() }, "{count} on {release}");
+}
+
 fn spans<'a>(trace: &'a Value, track: &str) -> Vec<&'a Value> {
     trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["cat"] == track).collect()
 }
@@ -31,7 +39,7 @@ fn a_trace_has_the_phases_and_the_steps_of_the_monitor_on_one_clock() {
     assert!(steps.iter().any(|step| step["name"].as_str().unwrap().starts_with("jail")), "{trace}");
     assert_eq!(steps[0]["ts"], phases[1]["ts"]);
     assert!(number(&steps.last().unwrap()["ts"]) < number(&phases[2]["ts"]), "{trace}");
-    assert!(number(&trace["otherData"]["kvm"]["exits"]) > 0.0, "{trace}");
+    assert_counted(&trace["otherData"]["kvm"]["exits"]);
 }
 
 #[test]
@@ -64,7 +72,7 @@ fn bench_reports_the_same_samples_as_tables_json_csv_and_a_plot() {
     let csv = read("samples.csv");
     let cell = csv.lines().find_map(|line| line.strip_prefix(&format!("{clock},restore,cinderbox,sample-1,value,ms,")));
     assert!((cell.unwrap().parse::<f64>().unwrap() - times[1]).abs() < 1e-6, "{csv}");
-    assert!(number(&restore["profiles"][0]["vm_exits"]) > 0.0);
+    assert_counted(&restore["profiles"][0]["vm_exits"]);
     assert!(number(&restore["samples"][0]["host_page_faults"]) > 0.0);
 
     assert_eq!(read("bench.md"), text);
@@ -72,7 +80,7 @@ fn bench_reports_the_same_samples_as_tables_json_csv_and_a_plot() {
     for report in [&text, &read("bench.svg"), &read("host.csv")] {
         assert!(report.contains(results["host"]["statement"].as_str().unwrap()), "{report}");
     }
-    if fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU TCG") {
+    if rustix::system::uname().nodename() == c"emulated-host" {
         assert!(clock == "emulated" && text.contains("Not hardware figures"), "{text}");
     }
 }

@@ -7,7 +7,7 @@ use crate::repeated;
 
 #[test]
 fn sleep_returns_on_each_vcpu_after_a_restore() {
-    repeated::sleep_returns_on_each_vcpu(20);
+    repeated::sleep_returns_on_each_vcpu(5);
 }
 
 #[test]

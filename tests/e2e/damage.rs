@@ -62,14 +62,19 @@ fn a_store_in_a_lower_layer_of_overlayfs_can_lose_images_and_snapshots() {
         export CINDERBOX_HOME=$AT/low
         for name in removed replaced; do cinderbox image import root $name; done
         cinderbox snapshot import "$EXPORT" old
-        mount -t overlay -o userxattr,lowerdir=low,upperdir=up,workdir=work none merged
+        mount -t overlay -o "${UNPRIVILEGED}lowerdir=low,upperdir=up,workdir=work" none merged
         export CINDERBOX_HOME=$AT/merged
         echo 2 >root/file; cinderbox image import root replaced
         cinderbox image rm removed; cinderbox snapshot rm old; cinderbox gc >/dev/null
         ls merged/images | wc -l; ls merged/snapshots"#;
     let export = concat!(env!("CARGO_MANIFEST_DIR"), "/../sandbox/tests/format-1.export");
     let call = home.cinderbox(&["image", "verify"]).env("AT", scratch.root()).env("EXPORT", export);
-    assert_eq!(call.after_mounting(script).ok(), "removed\nreplaced\nreplaced\n1\nreplaced: ok\n");
+    // Before Linux 5.11, only the real root can mount it.
+    let call = match rustix::process::geteuid().is_root() {
+        true => call.under(&["unshare", "--mount"]).after(script),
+        false => call.env("UNPRIVILEGED", "userxattr,").after_mounting(script),
+    };
+    assert_eq!(call.ok(), "removed\nreplaced\nreplaced\n1\nreplaced: ok\n");
 }
 
 #[test]
