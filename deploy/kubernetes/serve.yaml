@@ -50,6 +50,7 @@ spec:
             - --listen=0.0.0.0:8070
             - --tls-cert=/etc/cinderbox/tls/tls.crt
             - --tls-key=/etc/cinderbox/tls/tls.key
+            - --policy=/etc/cinderbox/policy/policy.toml
             - --pool=base=2
             # The default is the node's memory. Stay below the limit: past it, all sandboxes are killed together.
             - --max-memory=8G
@@ -84,11 +85,24 @@ spec:
           volumeMounts:
             - {name: store, mountPath: /var/lib/cinderbox}
             - {name: tls, mountPath: /etc/cinderbox/tls, readOnly: true}
+            - {name: policy, mountPath: /etc/cinderbox/policy, readOnly: true}
       volumes:
         - name: store
           persistentVolumeClaim: {claimName: cinderbox-store}
         - name: tls
           secret: {secretName: cinderbox-tls, defaultMode: 0440}
+        - name: policy
+          configMap: {name: cinderbox-policy}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cinderbox-policy
+data:
+  # The most that any sandbox may have. The server reads it when it starts. A secret's value goes in `env` above.
+  policy.toml: |
+    # allow = ["pypi.org", "files.pythonhosted.org"]
+    memory = "512M"
 ---
 apiVersion: v1
 kind: Service
