@@ -1,7 +1,7 @@
 # Each dispatch runs its payload, a shell script, in a fresh sandbox from one snapshot. See docs/deployment.md.
 
 variable "snapshot" {
-  description = "The pushed snapshot, such as registry.example.com/snapshots/app:1"
+  description = "The pushed snapshot, by its digest: registry.example.com/snapshots/app@sha256:..."
   type        = string
 }
 
