@@ -101,7 +101,7 @@ fn a_pull_by_a_digest_that_the_store_has_asks_no_registry() {
     let world = world();
     let registry = world.registry_with(&[]);
     let [one, two] = ["one", "two"].map(|name| ok(&mut push(&world, name, &format!("{}/warm:{name}", registry.host))));
-    ok(&mut pull(&world, &one, "a"));
+    ok(&mut pull(&world, &format!("{}/warm:one", registry.host), "a"));
     drop(registry);
     for name in ["a", "b"] {
         ok(&mut pull(&world, &one, name));

@@ -29,6 +29,14 @@ pub struct Artifact {
     pub files: Vec<Packed>,
 }
 
+/// What a reference names in a registry.
+pub struct Resolved {
+    pub artifact: Artifact,
+    pub state: Vec<u8>,
+    /// That of its manifest.
+    pub digest: Digest,
+}
+
 /// A file in compressed form.
 pub struct Packed {
     pub blob: Blob,
@@ -107,12 +115,12 @@ impl Repository {
     }
 
     /// What the reference stands for now, and the bytes of its state.
-    pub fn resolve(&self) -> Result<(Artifact, Vec<u8>)> {
+    pub fn resolve(&self) -> Result<Resolved> {
         let document = self.runtime.block_on(self.registry.manifest(&self.name, &manifest::MEDIA_TYPES))?;
         let artifact = Artifact::from_manifest(&document)?;
         let state =
             artifact.state.document("its state", |digest| self.runtime.block_on(self.registry.small_blob(digest)))?;
-        Ok((artifact, state))
+        Ok(Resolved { artifact, state, digest: Digest::of(&document) })
     }
 
     /// `report` hears of each gain in bytes.

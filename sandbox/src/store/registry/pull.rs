@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use cinderbox_rootfs::source::artifact::{Packed, Repository};
+use cinderbox_rootfs::source::artifact::{Packed, Repository, Resolved};
 use cinderbox_rootfs::source::{Digest, Reference};
 use cinderbox_snapshot::{Caps, Error as Damage, IMAGE_FILE, Manifest, Snapshot, checksum, read_manifest};
 
@@ -27,9 +27,12 @@ impl Store {
         if reference.digest.as_ref().is_some_and(|digest| take_from_store(self, digest, name, &target)) {
             return Ok(());
         }
-        let pulled = image::outside_any_runtime(|| Pull::resolve(self, &reference, options)?.store_as(name, &target));
-        pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))?;
-        reference.digest.iter().for_each(|digest| note_artifact(self, &target, digest));
+        let pulled = image::outside_any_runtime(|| {
+            let pull = Pull::resolve(self, &reference, options)?;
+            pull.store_as(name, &target).map(|()| pull.digest)
+        });
+        let digest = pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))?;
+        note_artifact(self, &target, reference.digest.as_ref().unwrap_or(&digest));
         Ok(())
     }
 }
@@ -64,6 +67,7 @@ struct Pull<'a> {
     store: &'a Store,
     options: &'a ImageOptions,
     repository: Repository,
+    digest: Digest,
     manifest: Manifest,
     /// The image comes first.
     wanted: Vec<(Part, Packed)>,
@@ -73,7 +77,7 @@ impl<'a> Pull<'a> {
     /// Refuses all that can be refused before a large download.
     fn resolve(store: &'a Store, reference: &Reference, options: &'a ImageOptions) -> Result<Self> {
         let repository = Repository::connect(reference, options.registry_settings())?;
-        let (artifact, state) = repository.resolve()?;
+        let Resolved { artifact, state, digest } = repository.resolve()?;
         let manifest = Manifest::from_bytes(&state)?;
         snapshots::check_agent(&manifest)?;
         let parts = parts(&manifest);
@@ -90,7 +94,7 @@ impl<'a> Pull<'a> {
         if wanted.iter().any(|(part, packed)| packed.blob.size > part.len + part.len / 128 + 1024) {
             return malformed("a blob is larger than the file that it holds");
         }
-        Ok(Self { store, options, repository, manifest, wanted })
+        Ok(Self { store, options, repository, digest, manifest, wanted })
     }
 
     fn store_as(&self, name: &str, target: &Path) -> Result<()> {
