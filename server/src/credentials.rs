@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cinderbox_sandbox::{Error, ErrorKind, Result, text_file};
 use ring::digest::{SHA256, digest};
@@ -69,21 +70,29 @@ pub struct Tls {
     files: [PathBuf; 2],
     stamps: [Option<Stamp>; 2],
     acceptor: TlsAcceptor,
+    /// When they last failed to load. The cause may pass while they stay the same.
+    failed: Option<Instant>,
 }
+
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// A file's inode, length and time of change.
 type Stamp = (u64, u64, i64, i64);
 
 impl Tls {
     pub fn new(chain: &Path, key: &Path) -> Result<Self> {
-        Ok(Self { stamps: [chain, key].map(stamp), acceptor: load(chain, key)?, files: [chain.into(), key.into()] })
+        let stamps = [chain, key].map(stamp);
+        Ok(Self { stamps, acceptor: load(chain, key)?, files: [chain.into(), key.into()], failed: None })
     }
 
     /// The two files are renewed one after the other, so the old pair serves until the new one fits together.
     pub fn acceptor(&mut self) -> TlsAcceptor {
         let stamps = self.files.each_ref().map(|file| stamp(file));
-        if std::mem::replace(&mut self.stamps, stamps) != stamps {
-            match load(&self.files[0], &self.files[1]) {
+        let has_changed = std::mem::replace(&mut self.stamps, stamps) != stamps;
+        if has_changed || self.failed.is_some_and(|time| time.elapsed() > RETRY_AFTER) {
+            let loaded = load(&self.files[0], &self.files[1]);
+            self.failed = loaded.is_err().then(Instant::now);
+            match loaded {
                 Ok(acceptor) => {
                     self.acceptor = acceptor;
                     log::info("certificate_reloaded", json!({}));
