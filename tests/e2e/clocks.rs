@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use crate::harness::{python, run};
+use crate::harness::{Home, Scratch, python, run};
 use crate::repeated;
 
 #[test]
 fn sleep_returns_on_each_vcpu_after_a_restore() {
-    repeated::sleep_returns_on_each_vcpu(5);
+    repeated::sleep_returns_on_each_vcpu(20);
 }
 
 #[test]
@@ -45,4 +45,38 @@ fn the_guests_clock_does_not_run_ahead() {
     let began = Instant::now();
     run(&[], &["sleep", "2"]).ok();
     assert!(began.elapsed() >= Duration::from_secs(2), "{:?}", began.elapsed());
+}
+
+#[test]
+fn the_monotonic_clock_never_goes_back_between_vcpus_in_a_save_or_a_fork() {
+    let program = r#"
+import os, socket, time
+server = socket.create_server(("127.0.0.1", 7000))
+print("ready")
+readings = [time.monotonic_ns()]
+while True:
+    client, _ = server.accept()
+    for turn in range(20):
+        os.sched_setaffinity(0, {turn % 2})
+        readings.append(time.monotonic_ns())
+    client.send(f"{len(readings)} {readings == sorted(readings)}".encode()); client.close()
+"#;
+    const ASK: &str = "cat </dev/tcp/127.0.0.1/7000";
+    let home = Home::shared();
+    let parent = home.create(&["--cpus", "2"]);
+    parent.start_python(program);
+    assert_eq!(parent.sh(ASK), "21 True");
+    let child = parent.fork(1).remove(0);
+    assert_eq!([parent.sh(ASK), child.sh(ASK)], ["41 True"; 2]);
+    assert_eq!(child.fork(1)[0].sh(ASK), "61 True");
+}
+
+#[test]
+fn a_host_that_has_come_to_distrust_its_tsc_gives_guests_kvm_clock() {
+    let (home, sources) = (Home::with_template(), Scratch::new());
+    sources.file("available_clocksource", "hpet acpi_pm\n");
+    let script = "grep -c nonstop_tsc /proc/cpuinfo || cat /sys/devices/system/clocksource/*/current_clocksource";
+    let call = home.sh(&[], script).env("SOURCES", sources.root());
+    let call = call.after_mounting(r#"mount --bind "$SOURCES" /sys/devices/system/clocksource/clocksource0"#);
+    assert_eq!((&*call.ok(), home.templates().len()), ("0\nkvm-clock\n", 2));
 }

@@ -97,8 +97,9 @@ pub fn no_kvm(problem: &str, remedy: &str) -> Error {
     Error::new(ErrorKind::Host, problem, format!("{remedy}\n{emulate}"))
 }
 
-/// Hashes what decides a guest's CPUID and TSC rate: the CPU's model and features, and the host's kernel. Asking KVM
-/// would take a virtual machine. The monitor compares the exact values at each restore.
+/// Hashes what decides a guest's CPUID and TSC rate: the CPU's model and features, the host's kernel, and its trust
+/// in the TSC. Asking KVM would take a virtual machine.
+/// The monitor compares the exact values at each restore.
 pub fn hash_cpu(hasher: &mut impl Hasher) {
     for leaf in [0, 1, 7, 0x8000_0001, 0x8000_0002, 0x8000_0003, 0x8000_0004] {
         let registers = __cpuid_count(leaf, 0);
@@ -106,4 +107,5 @@ pub fn hash_cpu(hasher: &mut impl Hasher) {
         (registers.eax, if leaf == 1 { 0 } else { registers.ebx }, registers.ecx, registers.edx).hash(hasher);
     }
     rustix::system::uname().release().hash(hasher);
+    trusts_tsc().hash(hasher);
 }

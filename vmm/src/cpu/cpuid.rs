@@ -72,6 +72,9 @@ const FEATURES: &[Features] = &[
     ]),
 ];
 
+/// These only say that an instruction is fast, and an older KVM hides them on the same CPU.
+const SPEED_HINTS: [&str; 3] = ["fzrm", "fsrs", "fsrc"];
+
 /// The table that a new guest with `cpus` vCPUs gets, from the one that KVM supports.
 pub fn offer(supported: &[CpuidLeaf], cpus: u8) -> Vec<CpuidLeaf> {
     let cpus = u32::from(cpus);
@@ -147,6 +150,7 @@ pub fn missing(saved: &[CpuidLeaf], offered: &[CpuidLeaf]) -> Vec<String> {
         let [needed, present] = both(function, subleaf).map(|registers| registers[register]);
         for bit in (0..32).filter(|bit| (needed & !present) >> bit & 1 == 1) {
             missing.push(match bits.iter().find(|(known, _)| *known == bit) {
+                Some((_, name)) if SPEED_HINTS.contains(name) => continue,
                 Some((_, name)) => (*name).to_owned(),
                 None => format!("bit {bit} of CPUID leaf {function:#x}"),
             });

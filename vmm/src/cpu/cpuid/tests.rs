@@ -123,6 +123,12 @@ fn a_host_with_more_features_lacks_nothing() {
 }
 
 #[test]
+fn a_host_that_hides_hints_of_speed_lacks_nothing() {
+    let host = offer_with(7, 1, |registers| registers[EAX] = !(0b111 << 10));
+    assert_eq!(missing(&offer(&everything(), 1), &host), [""; 0]);
+}
+
+#[test]
 fn missing_features_are_named() {
     let host = offer_with(7, 0, |registers| registers[EBX] = !(1 << 5 | 1 << 16));
     assert_eq!(missing(&offer(&everything(), 1), &host), ["avx2", "avx512f"]);
