@@ -38,7 +38,10 @@ fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo starts");
-    assert!(status.success(), "{package} does not build");
+    assert!(
+        status.success(),
+        "{package} does not build. It needs the static C library: on Fedora or RHEL, glibc-static"
+    );
     fs::read(target_dir.join(TARGET).join("embedded").join(package)).expect("cargo built it")
 }
 

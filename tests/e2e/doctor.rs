@@ -22,12 +22,13 @@ fn smt_and_open_flaws_are_warnings_and_an_emulator_is_named() {
     reports.file("active", "1\n");
     reports.file("mds", "Mitigation: Clear CPU buffers; SMT vulnerable\n");
     reports.file("meltdown", "Not affected\n");
+    reports.file("mmio", "Unknown: No mitigations\n");
     reports.file("retbleed", "Vulnerable\n");
     let script = "for name in smt vulnerabilities; do mount --bind \"$REPORTS\" /sys/devices/system/cpu/$name; done";
     let call = Home::shared().cinderbox(&["doctor", "--json"]).env("REPORTS", reports.root());
     let checks = checks(call.after_mounting(script));
     assert_has(&checks, "smt warning");
-    assert_has(&checks, "flaws warning not mitigated, or only in part: mds, retbleed\n");
+    assert_has(&checks, "flaws warning not mitigated, or only in part: mds, mmio, retbleed\n");
     assert!(checks.iter().any(|check| check.starts_with("vcpu") && check.contains("creating a vCPU takes")));
     let is_emulated = rustix::system::uname().nodename() == c"emulated-host";
     assert_has(

@@ -188,6 +188,13 @@ fn a_layer_that_the_host_denies_is_named_and_the_others_hold() {
     assert!(doctor.exited(125).text().contains("FAIL jail            no monitor can start"), "{doctor:?}");
 }
 
+#[test]
+fn a_host_that_forbids_programs_in_memory_passes_the_check_and_runs_guests() {
+    let home = Home::shared();
+    assert!(without(libc::SYS_memfd_create, home.cinderbox(&["doctor"])).ok().contains("in force: seccomp"));
+    assert_eq!(without(libc::SYS_memfd_create, home.run(&[], &["echo", "hi"])).ok(), "hi\n");
+}
+
 /// Few kernels have it, so a filter answers in the kernel's place. The monitor's own filters still judge each call.
 #[test]
 fn core_scheduling_is_asked_for_where_it_exists() {

@@ -6,14 +6,16 @@ use cinderbox_vmm::jail::Layers;
 use super::host;
 use super::monitor::Monitor;
 use crate::base::{Error, ErrorKind, Result};
+use crate::store::Store;
 use crate::types::{Check, Options, Verdict};
 
 const APPARMOR_PROFILE: &str = include_str!("../../../deploy/apparmor/cinderbox");
 
 /// Jails a monitor that runs no guest, and describes the result.
-pub fn check() -> Check {
-    let monitor = Monitor::spawn(None, &Command::Probe, &[], Options::default().limits(), false);
-    match monitor.and_then(|monitor| monitor.wait(|state| state.jail)) {
+pub fn check(store: &Store) -> Check {
+    let spawn = |store| Monitor::spawn(store, &Command::Probe, &[], Options::default().limits(), false);
+    // A start takes whichever copy of the monitor works. The one in memory leaves the store as it is.
+    match spawn(None).or_else(|_| spawn(Some(store))).and_then(|monitor| monitor.wait(|state| state.jail)) {
         Ok(layers) => Check::new("jail", Verdict::Warning, describe(layers)),
         Err(error) => {
             let remedy = "let cinderbox start programs from memory and use seccomp: see the sysctl vm.memfd_noexec, \

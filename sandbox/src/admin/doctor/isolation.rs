@@ -29,7 +29,8 @@ pub fn check_flaws() -> Check {
     let folder = format!("{CPU}/vulnerabilities");
     let files = entries(folder.as_ref()).unwrap_or_default();
     // The word is also in "Mitigation: Clear CPU buffers; SMT vulnerable".
-    let open = files.iter().filter(|file| setting(&file.to_string_lossy()).to_lowercase().contains("vulnerable"));
+    let is_open = |state: String| state.contains("vulnerable") || state.starts_with("unknown");
+    let open = files.iter().filter(|file| is_open(setting(&file.to_string_lossy()).to_lowercase()));
     let mut names: Vec<_> = open.filter_map(|file| file.file_name()?.to_str()).collect();
     names.sort_unstable();
     let found = match names[..] {

@@ -21,7 +21,7 @@ impl Store {
             Check::new("backend", Verdict::Failure, backend),
         ];
         checks.extend(host::open_kvm(false).map(stalls::check).unwrap_or_default());
-        checks.extend([jail::check(), isolation::check_smt(), isolation::check_flaws()]);
+        checks.extend([jail::check(self), isolation::check_smt(), isolation::check_flaws()]);
         checks.extend(self.check_store());
         checks
     }
