@@ -234,7 +234,8 @@ make_launcher() {
   launcher+=(--deadline "${CINDERBOX_EMULATOR_DEADLINE:-3600}" --linux "${host_linux:-6.12}")
   for name in $(compgen -e); do
     case $name in
-      CINDERBOX_* | RUST_* | TERM | HOME | XDG_CACHE_HOME | TMPDIR | LANG) launcher+=(--env "$name=${!name}") ;;
+      CINDERBOX_* | RUST_* | TERM | HOME | XDG_CACHE_HOME | LANG) launcher+=(--env "$name=${!name}") ;;
+      TMPDIR) [[ $host_cpu == intel ]] || launcher+=(--env "$name=${!name}") ;;
     esac
   done
   # A guest there answers 10 to 40 times more slowly.
