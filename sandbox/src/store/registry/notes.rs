@@ -49,7 +49,9 @@ impl Note {
 
 /// Notes the `digest` that the snapshot in `folder` has in a registry. It is kept as the note of its state file.
 pub fn note_artifact(store: &Store, folder: &Path, digest: &Digest) {
-    if let Ok(state) = File::open(folder.join(STATE_FILE)) {
+    if artifact_of(store, folder).as_ref() != Some(digest)
+        && let Ok(state) = File::open(folder.join(STATE_FILE))
+    {
         Note { content: digest.clone(), blob: None }.keep(store, &state);
     }
 }
