@@ -50,7 +50,7 @@ fn cycle(server: &Server, count: usize) -> (usize, u64) {
     };
     wait_until("the pool is full", || server.metric(r#"pool_ready{template="base"}"#) == 4);
     assert_eq!(server.metric("guests"), 4);
-    wait_until("only the threads for connections, deadlines and pools remain", || status("Threads:") == 3);
+    wait_until("only the threads for connections, deadlines, pools and the log remain", || status("Threads:") == 4);
     // The replacement of a pool's member holds some for a moment.
     let descriptors = (0..20).map(|_| {
         std::thread::sleep(std::time::Duration::from_millis(200));
