@@ -1,4 +1,4 @@
-//! Builds the two static programs that the library embeds: the monitor, and the guest's agent in its initramfs.
+//! Builds the static programs that the library embeds: the monitor, the relay, and the guest's agent in its initramfs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -8,28 +8,32 @@ use std::{env, fs};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["guest/src", "guest/protocol/src", "vmm/src", "snapshot/src", "Cargo.toml"] {
+    for input in ["guest/src", "guest/protocol/src", "vmm/src", "relay/src", "snapshot/src", "Cargo.toml"] {
         println!("cargo::rerun-if-changed=../{input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    embed(&out, "monitor", &build(&out, "cinderbox-vmm", "pie"));
+    let [monitor, relay] = build(&out, ["cinderbox-vmm", "cinderbox-relay"], "pie");
+    embed(&out, "monitor", &monitor);
+    embed(&out, "relay", &relay);
 
     let mut initramfs = Vec::new();
     add_entry(&mut initramfs, "dev", 0o040_755, (0, 0), &[]);
     add_entry(&mut initramfs, "dev/console", 0o020_600, (5, 1), &[]);
     // Relocations would only dirty pages at boot.
-    add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &build(&out, "cinderbox-guest", "static"));
+    let [agent] = build(&out, ["cinderbox-guest"], "static");
+    add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &agent);
     add_entry(&mut initramfs, "TRAILER!!!", 0, (0, 0), &[]);
     embed(&out, "initramfs", &initramfs);
 }
 
-fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
+fn build<const N: usize>(out: &Path, packages: [&str; N], relocation_model: &str) -> [Vec<u8>; N] {
     // Beside the profiles' folders, so that they share one build. The outer cargo holds the lock on theirs.
     let builds = out.ancestors().find(|folder| folder.ends_with("build"));
     let target_dir = builds.and_then(|builds| builds.ancestors().nth(2)).unwrap_or(out).join("embedded");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["build", "--locked", "--package", package, "--profile", "embedded", "--target", TARGET, "--target-dir"])
+        .args(["build", "--locked", "--profile", "embedded", "--target", TARGET, "--target-dir"])
         .arg(&target_dir)
+        .args(packages.map(|package| format!("--package={package}")))
         .env(
             "CARGO_ENCODED_RUSTFLAGS",
             format!("-Ctarget-feature=+crt-static\x1f-Crelocation-model={relocation_model}"),
@@ -40,9 +44,9 @@ fn build(out: &Path, package: &str, relocation_model: &str) -> Vec<u8> {
         .expect("cargo starts");
     assert!(
         status.success(),
-        "{package} does not build. It needs the static C library: on Fedora or RHEL, glibc-static"
+        "cannot build {packages:?}, which need the static C library: on Fedora or RHEL, glibc-static"
     );
-    fs::read(target_dir.join(TARGET).join("embedded").join(package)).expect("cargo built it")
+    packages.map(|package| fs::read(target_dir.join(TARGET).join("embedded").join(package)).expect("cargo built it"))
 }
 
 fn embed(out: &Path, name: &str, bytes: &[u8]) {

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parent.parent
-PROGRAMS = ["cinderbox-cli", "cinderbox-vmm", "cinderbox-guest"]
+PROGRAMS = ["cinderbox-cli", "cinderbox-vmm", "cinderbox-relay", "cinderbox-guest"]
 TARGET = "x86_64-unknown-linux-gnu"
 LICENCE_FILE = re.compile(
     r"licen[cs]e|copying|copyright|notice|unlicense", re.IGNORECASE

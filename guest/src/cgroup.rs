@@ -1,15 +1,18 @@
 //! The cgroups: one for the whole workload, which limits and freezes it, and in that one per command, to kill it.
+//!
+//! Commands see the workload's as the root. So the cgroups that a container engine makes are within it too.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::{self, Errno};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
+use rustix::process::WaitOptions;
 
 use crate::error::{Context, Result};
 use crate::events::{Poller, Source};
-
-pub const MOUNT_POINT: &CStr = c"/sys/fs/cgroup";
+use crate::launch::vfork::vfork_into;
 
 /// All user processes.
 pub struct Workload {
@@ -21,9 +24,14 @@ pub struct Workload {
 
 impl Workload {
     pub fn create(memory_limit: usize) -> Result<Self> {
-        let root = open(CWD, MOUNT_POINT, OFlags::DIRECTORY).or_cannot("open the root cgroup")?;
-        write(&root, c"cgroup.subtree_control", "+memory +pids")?;
+        let root = open_root().or_cannot("open the root cgroup")?;
+        // A kernel of the user's, or of an earlier release, may have only those that the agent needs.
+        write(&root, c"cgroup.subtree_control", "+memory +pids +cpu +cpuset +io")
+            .or_else(|_| write(&root, c"cgroup.subtree_control", "+memory +pids"))?;
         let folder = make(&root, c"workload")?;
+        // Closing it would unmount, and so wait for an RCU grace period.
+        std::mem::forget(root);
+        show_as_root(folder.as_fd()).or_cannot("mount the workload's cgroup")?;
         write(&folder, c"memory.max", &memory_limit.to_string())?;
         let memory_events = open(&folder, c"memory.events", OFlags::RDONLY).or_cannot("open memory.events")?;
         Ok(Self { folder, memory_events, max_processes: None, frozen: false })
@@ -144,6 +152,24 @@ impl Watch {
     pub fn is_frozen(&self) -> bool {
         read_counter(&self.0, b"frozen ") == Some(1)
     }
+}
+
+/// The whole hierarchy, in a mount that is attached nowhere.
+fn open_root() -> io::Result<OwnedFd> {
+    let file_system = rustix::mount::fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&file_system)?;
+    rustix::mount::fsmount(&file_system, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+}
+
+/// Enters a cgroup namespace whose root is `cgroup`, and mounts that. Only a member of `cgroup` can create one.
+fn show_as_root(cgroup: BorrowedFd) -> io::Result<()> {
+    let mut namespace = Err(Errno::CHILD);
+    let mut create = || namespace = open(rustix::fs::CWD, c"/proc/self/ns/cgroup", OFlags::RDONLY);
+    let child = vfork_into(cgroup, libc::CLONE_NEWCGROUP | libc::CLONE_FILES, &mut create)?;
+    rustix::process::waitpid(Some(child), WaitOptions::empty())?;
+    rustix::thread::move_into_link_name_space(namespace?.as_fd(), None)?;
+    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount(c"cgroup2", c"/sys/fs/cgroup", c"cgroup2", inert, c"")
 }
 
 fn open(folder: impl AsFd, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> {

@@ -25,7 +25,11 @@ pub enum Source {
     Cgroup(u64),
     /// The listener at which connections to the outside arrive.
     Outbound,
+    /// The raw sockets that see what is sent to the outside.
+    Packets,
     NameServer,
+    /// A client of the name server, over TCP.
+    NameStream(u64),
     /// The connection on which the host rules on lookups and connections.
     Verdicts,
     /// Either socket of a network connection.
@@ -47,6 +51,8 @@ impl Source {
             Self::NameServer => (9, 0),
             Self::Verdicts => (10, 0),
             Self::Flow(id) => (11, id),
+            Self::Packets => (12, 0),
+            Self::NameStream(id) => (13, id),
         };
         id << 8 | tag
     }
@@ -65,14 +71,21 @@ impl Source {
             8 => Self::Outbound,
             9 => Self::NameServer,
             10 => Self::Verdicts,
-            _ => Self::Flow(id),
+            11 => Self::Flow(id),
+            12 => Self::Packets,
+            _ => Self::NameStream(id),
         }
     }
 
     /// Streams are edge-triggered, so that back-pressure needs no system call to mute them.
     fn interest(self) -> EventFlags {
         match self {
-            Self::Listener | Self::Children | Self::Outbound | Self::NameServer => EventFlags::IN,
+            Self::Listener
+            | Self::Children
+            | Self::Outbound
+            | Self::Packets
+            | Self::NameServer
+            | Self::NameStream(_) => EventFlags::IN,
             Self::AwaitedCgroup | Self::Cgroup(_) => EventFlags::PRI | EventFlags::ET,
             Self::Connection(_) | Self::Verdicts | Self::Flow(_) => {
                 EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET

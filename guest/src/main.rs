@@ -19,6 +19,7 @@ mod server;
 mod streams;
 mod table;
 mod transfer;
+mod trust;
 mod vsock;
 mod watch;
 

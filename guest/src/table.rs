@@ -13,6 +13,11 @@ impl<T> Table<T> {
         self.0.push((id, value));
     }
 
+    /// Adds an entry whose `id` it does not have.
+    pub fn insert(&mut self, id: u64, value: T) {
+        self.0.insert(self.0.partition_point(|(earlier, _)| *earlier < id), (id, value));
+    }
+
     pub fn get_mut(&mut self, id: u64) -> Option<&mut T> {
         self.position(id).map(|index| &mut self.0[index].1)
     }

@@ -6,6 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc;
 
 use cinderbox_sandbox::Store;
+use rustix::process::{Resource, Rlimit};
 use serde_json::{Value, json};
 
 use crate::harness::https::certify;
@@ -21,6 +22,7 @@ def ask(to):
         to.sendall(b'echo\\n')
         return to.recv(9).decode().strip() or 'closed'
     except socket.gaierror: return 'unknown'
+    except ConnectionRefusedError: return 'refused'
     except ConnectionError: return 'reset'
 ";
 
@@ -86,7 +88,7 @@ fn what_no_rule_allows_is_neither_looked_up_nor_dialled_and_the_user_learns_the_
         let program = format!("{ASK}print(*map(ask, {tries}))");
         let (log, other_port) = (scratch.path("audit"), "host.cinderbox.internal:7001");
         let outcome = python(&["--allow", "port.test", "--allow", other_port, "--audit", &log], &program).finish();
-        assert_eq!(outcome.exited(0).text(), "unknown reset reset reset reset\n");
+        assert_eq!(outcome.exited(0).text(), "unknown refused refused refused refused\n");
         outcome.said("--allow port.test:7000\n").said("--allow host.cinderbox.internal:7000\n");
         let denials = [
             json!(["a.test", null, "a.test"]),
@@ -98,7 +100,7 @@ fn what_no_rule_allows_is_neither_looked_up_nor_dialled_and_the_user_learns_the_
         assert_eq!((resolver.names().len(), server.connections()), (0, 0));
 
         let outcome = python(&["--allow", "*:7000"], &format!("{ASK}print(ask(('inner.test', 7000)))")).finish();
-        assert_eq!(outcome.said("127.0.0.1 is not public").text(), "reset\n");
+        assert_eq!(outcome.said("127.0.0.1 is not public").text(), "refused\n");
         assert_eq!((resolver.names(), server.connections()), (vec!["inner.test".to_owned()], 0));
     });
 }
@@ -130,7 +132,7 @@ connect(7002).sendall(b'last words'); import os; os._exit(0)";
         let options: Vec<_> = rules.chain(["-i".into(), format!("--audit={log}")]).collect();
         let options: Vec<_> = options.iter().map(String::as_str).collect();
         let outcome = python(&options, &format!("{ASK}{CLIENT}")).input(bytes.clone()).finish();
-        outcome.exited(0).said("reset\n").said("cannot reach host.cinderbox.internal:7003");
+        outcome.exited(0).said("refused\n").said("cannot reach host.cinderbox.internal:7003");
         assert_same_bytes(&outcome.stdout, &bytes[1..]);
         assert_eq!([(); 2].map(|()| heard.recv_timeout(crate::harness::DEADLINE).unwrap()), ["second", "last words"]);
         let ends = [json!([7000, 9 << 20, (9 << 20) - 1]), json!([7001, 6, 5]), json!([7002, 10, 0])];
@@ -142,30 +144,103 @@ connect(7002).sendall(b'last words'); import os; os._exit(0)";
 }
 
 #[test]
-fn only_256_connections_are_open_at_once() {
-    const CLIENT: &str = "import time
-to = (socket.gethostbyname('host.cinderbox.internal'), 7000)
-held = [socket.create_connection(to) for _ in range(260)]
-answers = [ask(s) for s in held]
-print(answers.count('echo'), answers.count('reset'))
-held[0].close()
-while ask(to) != 'echo': time.sleep(0.1)";
+fn connect_succeeds_only_if_the_host_has_connected() {
+    const PROBES: &str = r#"import fcntl, select, struct
+def probe(host, port, kind=socket.SOCK_STREAM):
+    with socket.socket(type=kind) as s:
+        try:
+            s.connect((host, port))
+            if kind == socket.SOCK_DGRAM: s.send(b"?"); s.recv(1)
+        except OSError as error: return error.strerror.split()[-1]
+        return "open"
+host = "host.cinderbox.internal"
+own = socket.create_server(("", 7001))
+print(probe(host, 7000), probe(host, 7001), probe(host, 7002), probe("192.0.2.1", 53, socket.SOCK_DGRAM))
+s = socket.socket(); s.setblocking(False); s.connect_ex((host, 7001)); select.select([], [s], [])
+print(s.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), probe("10.9.8.7", 7001))
+fcntl.ioctl(s, 0x8916, struct.pack("16sHH4s16x", b"lo:1", 2, 0, socket.inet_aton("10.9.8.7")))
+print(probe("10.9.8.7", 7001), own.accept()[0].getsockname()[0], probe("10.9.8.7", 7002))
+try: socket.socket().bind(("192.0.2.1", 0))
+except OSError as error: print(error.strerror)"#;
     isolated(|_| {
         let server = Server::echo(7000);
-        let outcome = python(&["--allow", "host.cinderbox.internal:7000"], &format!("{ASK}{CLIENT}")).finish();
-        assert_eq!(outcome.exited(0).said("256 connections are open").text(), "256 4\n");
-        assert_eq!(server.connections(), 257);
+        let rules = ["--allow", "host.cinderbox.internal:7000", "--allow", "host.cinderbox.internal:7001"];
+        let outcome = python(&rules, &format!("{ASK}{PROBES}")).finish();
+        let expected =
+            "open refused refused refused\n111 refused\nopen 10.9.8.7 refused\nCannot assign requested address\n";
+        assert_eq!((outcome.exited(0).text().as_str(), server.connections()), (expected, 1));
     });
 }
 
 #[test]
-fn a_published_port_reaches_a_server_on_any_loopback_address() {
+fn records_are_looked_up_only_under_a_rule_that_names_their_domain() {
+    const DIG: &str = r#"import ctypes
+def dig(name, kind):
+    reply = ctypes.create_string_buffer(4096)
+    end = ctypes.CDLL(None).res_query(name.encode(), 1, kind, reply, 4096)
+    print(name, reply.raw[3] & 15, reply.raw[7], reply.raw[11], reply.raw[max(end - 12, 0):max(end, 0)])
+dig("_m._tcp.c.db.test", 33); dig("db.test", 15); dig("c.db.test", 16); dig("absent.db.test", 16)
+dig("a.test", 16); dig("_http._tcp.web.test", 33)"#;
+    let named = r"_m._tcp.c.db.test 0 1 0 b'\x02n1\x02db\x04test\x00'
+db.test 0 1 0 b'\x02mx\x02db\x04test\x00'
+c.db.test 0 4 0 b'tttttttttttt'
+absent.db.test 3 0 0 b''
+a.test 3 0 0 b''
+_http._tcp.web.test 0 0 0 b''
+";
+    isolated(|resolver| {
+        let under_any = python(&["--allow", "*"], DIG).ok();
+        assert!(
+            under_any.lines().all(|line| line.ends_with(" 0 0 0 b''")) && resolver.names().is_empty(),
+            "{under_any}"
+        );
+        let outcome = python(&["--allow", "**.db.test", "--allow", "db.test", "--allow", "web.test"], DIG).finish();
+        assert_eq!(outcome.exited(0).text(), named);
+        assert_eq!(outcome.said("denied a.test").stderr.lines().count(), 1);
+        assert_eq!(resolver.names(), ["_m._tcp.c.db.test", "absent.db.test", "c.db.test", "db.test"]);
+    });
+}
+
+#[test]
+fn a_sandbox_has_1024_connections_and_is_still_in_order_when_all_are_full() {
+    const CLIENT: &str = "import os, time
+to = (socket.gethostbyname('host.cinderbox.internal'), 7000)
+held = [socket.socket() for _ in range(1024)]
+for s in held: s.setblocking(False); s.connect_ex(to)
+for s in held: s.setblocking(True); assert s.recv(1) == b'+'
+os.mkfifo('/in'); os.mkfifo('/out'); print()
+open('/in').read()
+with open('/out', 'w') as out:
+    print(ask(to), len(held[-1].recv(1 << 16, socket.MSG_WAITALL)), file=out)
+    held.pop().close()
+    while ask(to) == 'refused': time.sleep(0.1)";
+    isolated(|_| {
+        let files = rustix::process::getrlimit(Resource::Nofile);
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+        let server = Server::start(7000, |mut stream| {
+            stream
+                .write_all(&[b'+'; 80 << 10])
+                .and_then(|()| std::io::copy(&mut stream, &mut std::io::sink()).map(drop))
+        });
+        let home = Home::with_template();
+        let create = home.cinderbox(&["create", "--allow", "host.cinderbox.internal:7000"]).after("ulimit -Sn 1024");
+        let guest = home.guest(create.ok().trim());
+        guest.start_python(&format!("{ASK}{CLIENT}"));
+        guest.save("full");
+        let outcome = guest.exec(&[], &["sh", "-c", "echo > /in; cat /out"]).finish();
+        assert_eq!(outcome.exited(0).said("1024 connections are open").text(), "refused 65536\n");
+        assert_eq!((server.connections(), home.run(&["--from", "full"], &["echo"]).ok()), (1025, "\n".into()));
+    });
+}
+
+#[test]
+fn a_published_port_reaches_a_server_on_whichever_address_it_has_bound() {
     const SERVERS: &str = "import socket, threading
 def serve(listener):
     while True:
         with listener.accept()[0] as s: s.sendall(s.makefile('rb').read().upper())
-for address, family in [(('127.0.0.1', 81), 2), (('::1', 82), 10), (('', 83), 2)]:
-    threading.Thread(target=serve, args=[socket.create_server(address, family=family)]).start()
+for address, family in [(('127.0.0.1', 81), 2), (('::1', 82), 10), (('', 83), 2), (('127.0.1.1', 85), 2), (('198.19.255.254', 86), 2), (('::ffff:127.0.0.9', 87), 10)]:
+    threading.Thread(target=serve, args=[socket.create_server(address, family=family, dualstack_ipv6=address[1] == 87)]).start()
 print()";
     let exchange = |port: u16| {
         let mut stream = TcpStream::connect(("127.0.0.1", port))?;
@@ -177,11 +252,12 @@ print()";
         run(&["-p", "90"], &["true"]).finish().failed("127.0.0.1:90: address already in use", "-p HOSTPORT:PORT");
         run(&["-p", "0:80"], &["true"]).finish().exited(0).said("port 80 is published at 127.0.0.1:");
 
-        let guest = home.create(&["-p", "81", "-p", "8082:82", "-p", "0:83", "-p", "84"]);
+        let guest =
+            home.create(&["-p", "81", "-p", "8082:82", "-p", "0:83", "-p", "84", "-p", "85", "-p", "86", "-p", "87"]);
         guest.start_python(SERVERS);
         let ports = guest.inspect()["grants"]["ports"].clone();
         let chosen = ports[2].as_str().unwrap().strip_suffix(":83").unwrap().parse().unwrap();
-        assert_eq!([81, 8082, chosen].map(|port| exchange(port).unwrap()), ["HELLO"; 3]);
+        assert_eq!([81, 8082, chosen, 85, 86, 87].map(|port| exchange(port).unwrap()), ["HELLO"; 6]);
         assert!(exchange(84).is_err() && TcpStream::connect("127.0.0.2:81").is_err());
         assert_eq!(guest.fork(1)[0].inspect()["grants"]["ports"], json!([]));
         drop(guest);
@@ -210,40 +286,19 @@ while True:
         assert_eq!(fates(&home.create(&[&rules[..], &["--from", "held"]].concat())).ok(), "reset echo");
         let bare = home.create(&["--from", "held"]);
         for _ in 0..2 {
-            assert_eq!(fates(&bare).said("--allow a.test:7000").text(), "reset reset");
+            assert_eq!(fates(&bare).said("--allow a.test:7000").text(), "reset refused");
         }
         assert!(home.cinderbox(&["logs", &bare.name]).ok().contains("network: denied a.test:7000"));
 
         let new_rules = ["b.test:7000", "127.0.0.1:7000"];
         let sandbox = Store::at(home.root()).unwrap().sandbox(&parent.name).unwrap();
         sandbox.set_allowed(&new_rules.map(|rule| rule.parse().unwrap())).unwrap();
-        assert_eq!(fates(&parent).text(), "reset reset");
+        assert_eq!(fates(&parent).text(), "reset refused");
         let late = parent.fork(1).remove(0);
         assert_eq!(late.inspect()["grants"]["allow"], json!(new_rules));
         assert_eq!([&parent, &late, &early].map(|guest| ask(guest, "b.test", 7000)), ["echo", "echo", "unknown"]);
         assert_eq!(events(&log, "rules", &["allow"]), [json!([new_rules])]);
     });
-}
-
-#[test]
-fn only_a_sandbox_with_a_secret_gets_its_placeholder_and_the_authority() {
-    const SHOW: &str = "echo ${TOKEN-none} ${SSL_CERT_FILE-none} $(grep -c BEGIN /etc/ssl/certs/ca-certificates.crt) \
-        $(grep -c BEGIN /dev/cinderbox-ca.pem)";
-    let extra_authorities = |shown: String, has_secret| {
-        let words: Vec<_> = shown.split_whitespace().collect();
-        assert!(words[..2].iter().all(|word| (*word != "none") == has_secret && *word != "hunter2"), "{shown}");
-        words[3].parse::<u32>().unwrap() - words[2].parse::<u32>().unwrap()
-    };
-    let (home, secret) = (Home::with_template(), ["--secret", "TOKEN@a.test"]);
-    for options in [&secret[..], &[&secret[..], &["--cold"]].concat()] {
-        assert_eq!(extra_authorities(home.sh(options, SHOW).env("TOKEN", "hunter2").ok(), true), 1);
-    }
-    let guest = home.guest(home.cinderbox(&["create", secret[0], secret[1]]).env("TOKEN", "hunter2").ok().trim());
-    let fork = guest.fork(1).remove(0);
-    assert_eq!(extra_authorities(fork.sh(SHOW), true), 1);
-    assert_eq!(fork.inspect()["grants"]["secrets"], json!(["TOKEN@a.test:443"]));
-    guest.save("s");
-    assert_eq!(extra_authorities(home.sh(&["--from", "s"], SHOW).ok(), false), 0);
 }
 
 #[test]

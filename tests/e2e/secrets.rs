@@ -1,6 +1,7 @@
 //! Secrets, which a guest uses and never holds, and policy files.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::sync::mpsc;
@@ -29,6 +30,8 @@ impl Api {
         let port = serve_tls(HOST, scratch.path("root.pem").as_ref(), move |tls| {
             while let Some(head) = read_head(tls) {
                 let login = header(&head, "authorization").inspect(|login| seen.send(login.to_string()).unwrap());
+                let len = header(&head, "content-length").map_or(0, |len| len.parse().unwrap());
+                tls.read_exact(&mut vec![0; len]).unwrap();
                 let answer = match login {
                     None => reply("401 Who\r\nWWW-Authenticate: Basic realm=\"git\"", ""),
                     Some(_) if head.contains("/info/refs") => {
@@ -134,6 +137,57 @@ print(web.urlopen(request).read().decode(), end="")'
     assert!(answer.contains(PLACEHOLDER) && api.logins() == [answer.trim()], "{answer}");
     let answer = api.call(&home, "run", &["--from", "used", "bash", "-ec", &remembered], "rotated").ok();
     assert_eq!((answer, api.logins()), (masked("rotated"), vec!["Bearer rotated".into()]));
+}
+
+#[test]
+fn the_ca_is_added_to_the_guests_own_trust_and_only_while_it_has_a_secret() {
+    const TRUST: &str = "echo ${TOKEN:+token} $(grep -c BEGIN /etc/ssl/certs/ca-certificates.crt)
+        find /etc /usr/local/share/ca-certificates -name '*cinderbox*' -o -name '*.0' -type f | wc -l";
+    let (api, home) = (Api::start(), Home::with_template());
+    let plain = home.sh(&[], TRUST).ok();
+    let roots: u32 = plain.strip_suffix("\n0\n").unwrap().parse().unwrap();
+    let trusting = format!("token {}\n5\n", roots + 1);
+    assert_eq!(api.call(&home, "run", &["--cold", "sh", "-c", TRUST], VALUE).ok(), trusting);
+
+    let guest = home.guest(api.call(&home, "create", &[], VALUE).ok().trim());
+    let clients = r#"/usr/lib/apt/apt-helper download-file "${URL/:\/\//://me:x@}/a" /tmp/a >/dev/null; cut -c-5 /tmp/a
+        su - user -c "curl -sS -w '%{http_code}\n' $URL; echo \$NODE_EXTRA_CA_CERTS"
+        env -i curl -sS -w '%{http_code}\n' --cacert /etc/ssl/certs/ISRG_Root_X1.pem --capath /etc/ssl/certs $URL
+        printf 'company root' >/company.pem"#;
+    assert_eq!(guest.sh(clients), "Basic\n401\n/dev/cinderbox-ca.pem\n401\n");
+    let own = ["sh", "-c", "head -n2 $NODE_EXTRA_CA_CERTS; cat /company.pem"];
+    let named = guest.exec(&["-e", "NODE_EXTRA_CA_CERTS=/company.pem"], &own).ok();
+    assert_eq!(named, "company root\n-----BEGIN CERTIFICATE-----\ncompany root");
+
+    let fork = guest.fork(1).remove(0);
+    assert_eq!((fork.sh(TRUST), fork.inspect()["grants"]["secrets"].as_array().unwrap().len()), (trusting.clone(), 1));
+    guest.save("s");
+    let ca_line = fs::read_to_string(home.root().join("authority/certificate.pem")).unwrap();
+    let search =
+        format!("! grep -rlF -- {} /etc/ssl /usr/local/share /dev/cinderbox*", ca_line.lines().nth(1).unwrap());
+    assert_eq!(home.sh(&["--from", "s"], &format!("{TRUST}; {search}")).ok(), plain);
+    assert_eq!(api.call(&home, "run", &["--from", "s", "sh", "-c", TRUST], VALUE).ok(), trusting);
+
+    // Without a bundle, clients have the public roots built in, and must keep them.
+    let bare = home.create(&[]);
+    bare.sh("rm /etc/ssl/certs/ca-certificates.crt");
+    bare.save("bare");
+    let script = "curl -sS -w '%{http_code} ' $URL; openssl storeutl -noout $SSL_CERT_FILE | grep -c ^100:";
+    assert_eq!(api.call(&home, "run", &["--from", "bare", "sh", "-c", script], VALUE).ok(), "401 1\n");
+}
+
+#[test]
+fn a_policy_file_chooses_a_prefix_and_the_query_and_a_placeholder_in_a_body_gets_a_warning() {
+    let (api, home) = (Api::start(), Home::shared());
+    let secret = format!("secrets = [{{ secret = 'KEY@{HOST}:{}', query = true, prefix = 'sk-' }}]", api.port);
+    let (policy, audit) = (api.scratch.file("policy.toml", secret), api.scratch.path("audit"));
+    let script = r#"echo ${KEY:0:20}; curl -sS -H "Authorization: $KEY" -d $TOKEN "$URL/?key=$KEY""#;
+    let call = api.call(&home, "run", &["--policy", &policy, "--audit", &audit, "bash", "-ec", script], VALUE);
+    let outcome = call.env("KEY", "sk-key").finish();
+    assert_eq!(outcome.exited(0).text(), format!("sk-{PLACEHOLDER}\n******\n"));
+    assert_eq!(outcome.said("got the placeholder of TOKEN and not its value").stderr.lines().count(), 1);
+    assert_eq!(api.logins(), ["sk-key"]);
+    assert!(fs::read_to_string(audit).unwrap().contains(r#""event":"unreplaced_placeholder","variable":"TOKEN""#));
 }
 
 #[test]

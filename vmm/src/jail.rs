@@ -13,8 +13,8 @@ use crate::error::{Cause, Context, Result};
 
 /// The user and group that Linux itself uses for "nobody".
 const NOBODY: u32 = 65_534;
-/// Room for every vsock connection, vCPU and layer.
-const OPEN_FILES: u64 = 2048;
+/// Room for every vsock connection, vCPU and layer. The relay has this jail too, and three for each connection.
+const OPEN_FILES: u64 = 4096;
 /// Address space beyond the guest's memory: room for the program, and for the buffer of every connection.
 const OWN_MEMORY: u64 = 2 << 30;
 

@@ -27,7 +27,7 @@ pub use reply::*;
 pub use request::*;
 
 /// The version that this agent speaks.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// The first version that has a network.
 pub const NETWORK_VERSION: u32 = 2;
 

@@ -83,8 +83,8 @@ pub enum Request {
     /// On a connection that watches: answered with [`Reply::Done`], after all that has been observed so far.
     #[n(17)]
     CatchUp,
-    /// From now on this connection carries [`Reply::Asked`], and takes only `Allow` and `Refuse`. None of the three is
-    /// answered. When it closes, all of the guest's network connections are reset.
+    /// From now on this connection carries [`Reply::Asked`], and takes only `Allow`, `Records` and `Refuse`. None of
+    /// them is answered. When it closes, all of the guest's network connections are reset.
     #[n(32)]
     Network,
     /// The name in question `id` is allowed.
@@ -93,7 +93,7 @@ pub enum Request {
         #[n(0)]
         id: u64,
     },
-    /// Fails the lookup, or resets the connection, of question `id`.
+    /// Fails the lookup, or refuses or resets the connection, of question `id`.
     #[n(34)]
     Refuse {
         #[n(0)]
@@ -108,7 +108,7 @@ pub enum Request {
         #[n(0)]
         id: u64,
     },
-    /// Like `Carry`, for a new connection to a server on the guest's loopback. If there is none, this one closes.
+    /// Like `Carry`, for a new connection to a server in the guest. If there is none, this one closes.
     #[n(36)]
     Reach {
         #[n(0)]
@@ -117,6 +117,14 @@ pub enum Request {
     /// Answered with [`Reply::Done`] once the host has all that the guest has written to its network connections.
     #[n(37)]
     Drain,
+    /// The data of each record that question `id` asks for, with no compressed names. None if the lookup failed.
+    #[n(38)]
+    Records {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        records: Option<Vec<Bytes>>,
+    },
     /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
     #[n(48)]
     CopyOver {

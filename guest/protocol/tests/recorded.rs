@@ -5,12 +5,13 @@ use std::fmt::Debug;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
 use cinderbox_protocol::{
-    Bytes, Exit, Failure, FileAction, Granted, Question, Reply, Request, Start, Status, TerminalSize, Wake,
+    Bytes, Exit, Failure, FileAction, Granted, Question, RecordType, Reply, Request, Start, Status, TerminalSize, Wake,
 };
 use minicbor::{Decode, Encode};
 
 /// One frame to a line: a label, and the bytes in hexadecimal.
-const RECORDING: &str = concat!(include_str!("version_1.txt"), include_str!("version_2.txt"));
+const RECORDING: &str =
+    concat!(include_str!("version_1.txt"), include_str!("version_2.txt"), include_str!("version_3.txt"));
 
 fn recorded(label: &str) -> Vec<Vec<u8>> {
     let lines = RECORDING.lines().filter_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
@@ -142,4 +143,11 @@ fn the_messages_for_the_network_and_workspaces_are_as_recorded() {
 fn a_ranged_read_is_as_recorded() {
     let action = FileAction::ReadRange { offset: 1, len: 2 };
     check("request-range", &[Request::Files { user: None, path: bytes(b"f"), action }]);
+}
+
+#[test]
+fn the_messages_for_dns_records_are_as_recorded() {
+    let question = Question::Records { name: "a".into(), record_type: RecordType::Srv };
+    check("reply-3", &[Reply::Asked { id: 1, question }]);
+    check("request-3", &[Some(vec![bytes(b"r")]), None].map(|records| Request::Records { id: 1, records }));
 }

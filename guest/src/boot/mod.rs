@@ -2,6 +2,7 @@
 
 mod ext4;
 mod mounts;
+mod settings;
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -11,7 +12,7 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::error::{Context, Result, check};
 use crate::identity::Identity;
-use crate::network::RESOLVER_SETTINGS;
+use crate::network::OWN_ADDRESS;
 
 pub fn boot() -> Result<Identity> {
     rustix::process::umask(0o022.into());
@@ -22,7 +23,9 @@ pub fn boot() -> Result<Identity> {
     mounts::furnish_root()?;
     raise_loopback().or_cannot("bring up the loopback interface")?;
     set_limits().or_cannot("set resource limits")?;
-    resolver.mount_at("/etc/resolv.conf")?.write_all(RESOLVER_SETTINGS).or_cannot("write /etc/resolv.conf")?;
+    settings::apply();
+    let name_server = format!("nameserver {OWN_ADDRESS}\n");
+    resolver.mount_at("/etc/resolv.conf")?.write_all(name_server.as_bytes()).or_cannot("write /etc/resolv.conf")?;
     Identity::new(hosts.mount_at("/etc/hosts")?, hostname.mount_at("/etc/hostname")?)
 }
 

@@ -10,7 +10,6 @@ use rustix::io;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::ext4;
-use crate::cgroup;
 use crate::error::{Context, Result};
 use crate::memory::Budget;
 
@@ -20,6 +19,8 @@ const SCRATCH_DISK: &str = "/dev/vdb";
 const SCRATCH_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps,nobarrier,noblock_validity";
 const OVERLAY_OPTIONS: &CStr =
     c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on,xino=on";
+/// Where container engines keep their layers, under `/var/lib`.
+const ENGINES: [&str; 3] = ["containerd", "containers", "docker"];
 
 /// Lays the scratch disk over the image and makes the result the root.
 pub fn enter_root() -> Result<()> {
@@ -29,11 +30,24 @@ pub fn enter_root() -> Result<()> {
     // With access times, merely running a program would write to the disk.
     mount(SCRATCH_DISK, "ext4", c"/scratch", MountFlags::NOATIME, SCRATCH_OPTIONS)?;
     mount("overlay", "overlay", c"/merged", MountFlags::NOATIME, OVERLAY_OPTIONS)?;
+    ENGINES.into_iter().for_each(|engine| _ = bypass_overlay(engine));
     // After a chroot alone, the kernel would refuse to create user namespaces.
     rustix::process::chdir(c"/merged")
         .and_then(|()| rustix::mount::mount_move(c".", c"/"))
         .and_then(|()| rustix::process::chroot(c"."))
         .or_cannot("switch to the new root")
+}
+
+/// An overlay cannot be the upper layer of another, so the folder gets a part of the scratch disk itself. It stays as
+/// it is if the image has files in it, or has no `/var/lib`.
+fn bypass_overlay(engine: &str) -> std::io::Result<()> {
+    // The overlay keeps to `work/work` and `work/index`. At the top of the disk, each would open a block group.
+    let (source, target) = (format!("/scratch/work/{engine}"), format!("/merged/var/lib/{engine}"));
+    if std::fs::create_dir(&target).is_ok() || std::fs::read_dir(&target)?.next().is_none() {
+        std::fs::create_dir(&source)?;
+        rustix::mount::mount_bind(source, target)?;
+    }
+    Ok(())
 }
 
 fn format_scratch_disk() -> std::io::Result<()> {
@@ -49,7 +63,6 @@ pub fn furnish_root() -> Result<()> {
     let shm_options = CString::new(format!("mode=1777,size={}", Budget::measure().shared_memory));
     mount("proc", "proc", c"/proc", inert, c"")?;
     mount("sysfs", "sysfs", c"/sys", inert, c"")?;
-    mount("cgroup2", "cgroup2", cgroup::MOUNT_POINT, inert, c"")?;
     // Small, so that output to a misspelt device cannot use up the memory.
     mount("devtmpfs", "devtmpfs", c"/dev", MountFlags::NOSUID, c"size=4m")?;
     mount("devpts", "devpts", c"/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=620,ptmxmode=666")?;

@@ -5,6 +5,7 @@ mod program;
 pub mod scheduling;
 mod spawn;
 mod stdio;
+pub mod vfork;
 
 use std::os::fd::{AsFd, OwnedFd};
 

@@ -1,26 +1,22 @@
-//! Creates a process directly in its cgroup, without copying the agent's address space.
-//!
-//! Moving a process into a cgroup afterwards would wait for an RCU grace period. Until its `execve` the child
-//! borrows the agent's memory and stack, so it only makes system calls: it never allocates, locks or unwinds.
+//! Starts a command's main process. All that the [`Child`] does is bound by the rules of [`vfork_into`].
 
-use std::arch::asm;
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use cinderbox_protocol::Failure;
-use rustix::fs::Access;
+use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::process::{Pid, WaitOptions};
 
 use super::accounts::Account;
 use super::program::Program;
 use super::scheduling;
+use super::vfork::vfork_into;
 use crate::error::{Context, Error, Result, check, last_errno};
 
 const SHELL: &CStr = c"/bin/sh";
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub struct Plan<'a> {
     pub program: &'a Program,
@@ -34,17 +30,14 @@ pub struct Plan<'a> {
 
 /// Returns once the program runs, or the child that could not run it is gone.
 pub fn spawn(plan: &Plan) -> Result<Pid> {
-    let mut child = Child {
-        plan,
-        argv: pointers(Some(SHELL), &plan.program.argv),
-        env: pointers(None, &plan.program.env),
-        failure: None,
-    };
-    let pid = match vfork_into(plan.cgroup, &mut child) {
+    let mut child =
+        Child { plan, argv: pointers(Some(SHELL), &plan.program.argv), env: pointers(None, &plan.program.env) };
+    let mut failure = None;
+    let pid = match vfork_into(plan.cgroup, 0, &mut || failure = child.run().err()) {
         Err(Errno::AGAIN) => Err(Error::other("cannot create a process: the sandbox is at its limit of processes")),
         outcome => outcome.or_cannot("create a process"),
     }?;
-    let Some(failure) = child.failure else { return Ok(pid) };
+    let Some(failure) = failure else { return Ok(pid) };
     // The child is already exiting, and its cgroup cannot be removed until it has.
     let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
     Err(failure.explain(plan.program))
@@ -54,52 +47,11 @@ fn pointers(first: Option<&'static CStr>, strings: &[CString]) -> Vec<*const c_c
     first.into_iter().chain(strings.iter().map(CString::as_c_str)).map(CStr::as_ptr).chain([ptr::null()]).collect()
 }
 
-fn vfork_into(cgroup: BorrowedFd, child: &mut Child) -> io::Result<Pid> {
-    extern "C" fn enter(child: &mut Child) -> ! {
-        let Err(failure) = child.run();
-        child.failure = Some(failure);
-        // SAFETY: `_exit` runs none of the agent's exit handlers.
-        unsafe { libc::_exit(127) }
-    }
-
-    // SAFETY: the structure is plain numbers, and zero is the default of each.
-    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
-    arguments.flags = u64::from((libc::CLONE_VM | libc::CLONE_VFORK).cast_unsigned()) | CLONE_INTO_CGROUP;
-    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
-    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
-    let returned: i64;
-    // SAFETY: this thread sleeps until the child has called `execve` or died, so the child has `child` and the
-    // stack below this frame to itself. It never returns into this frame, and without `nostack` the compiler
-    // keeps the stack aligned for a call and the red zone empty.
-    unsafe {
-        asm!(
-            "syscall",
-            "test rax, rax",
-            "jnz 2f",
-            "mov rdi, rdx",
-            "call r8",
-            "2:",
-            inout("rax") libc::SYS_clone3 => returned,
-            in("rdi") &raw const arguments,
-            in("rsi") size_of::<libc::clone_args>(),
-            in("rdx") ptr::from_mut(child),
-            in("r8") enter as extern "C" fn(&mut Child) -> !,
-            out("rcx") _,
-            out("r11") _,
-        );
-    }
-    match i32::try_from(returned) {
-        Ok(errno @ ..0) => Err(Errno::from_raw_os_error(-errno)),
-        pid => pid.ok().and_then(Pid::from_raw).ok_or(Errno::RANGE),
-    }
-}
-
 struct Child<'a> {
     plan: &'a Plan<'a>,
     /// The shell comes before the program's arguments, for a script without `#!`.
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
-    failure: Option<ChildFailure>,
 }
 
 #[derive(Clone, Copy)]
@@ -158,7 +110,7 @@ impl Child<'_> {
         // SAFETY: both arrays end with a null pointer, and point to strings in the plan.
         unsafe { libc::execve(path.as_ptr(), self.argv[1..].as_ptr(), self.env.as_ptr()) };
         let errno = last_errno();
-        if errno == Errno::NOEXEC {
+        if errno == Errno::NOEXEC && is_plain_script(path) {
             let name = std::mem::replace(&mut self.argv[1], path.as_ptr());
             // SAFETY: as above.
             unsafe { libc::execve(SHELL.as_ptr(), self.argv.as_ptr(), self.env.as_ptr()) };
@@ -166,6 +118,15 @@ impl Child<'_> {
         }
         errno
     }
+}
+
+/// Whether it is text that names no interpreter. A shell would take the bytes of anything else for commands.
+fn is_plain_script(path: &CStr) -> bool {
+    let mut start = [0; 512];
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let is_binary = |byte: &u8| matches!(byte, 0..=6 | 0x0e..=0x1a | 0x7f);
+    let len = file.and_then(|file| io::read(file, &mut start));
+    len.is_ok_and(|len| !start.starts_with(b"#!") && !start[..len].iter().any(is_binary))
 }
 
 /// With raw system calls, because the C library's would try to change the agent's threads too.
@@ -201,6 +162,9 @@ impl ChildFailure {
             Self::NotFound if program.is_searched => cannot_run(Failure::NotFound, "not found in the guest's PATH"),
             Self::NotFound => cannot_run(Failure::NotFound, "no such file in the guest"),
             Self::MissingInterpreter => cannot_run(Failure::NotExecutable, "its interpreter or loader is missing"),
+            Self::Exec(Errno::NOEXEC) => {
+                cannot_run(Failure::NotExecutable, "exec format error: it is no program for x86-64 Linux")
+            }
             Self::Exec(errno) => {
                 let lacks_resources = [Errno::TOOBIG, Errno::NOMEM, Errno::AGAIN, Errno::MFILE, Errno::NFILE];
                 let kind = if lacks_resources.contains(&errno) { Failure::Other } else { Failure::NotExecutable };

@@ -1,146 +1,208 @@
-//! Makes every TCP connection to the outside arrive at one listener, with no network device.
+//! Holds each TCP connection to the outside at its first packet, and later accepts or refuses it. No device is involved.
 //!
-//! A route declares all of IPv4 local. A socket lookup program then picks the listener for whatever is not loopback.
+//! A [route](super::routes) keeps such packets in the guest, and [steering](super::steering) gives them to one
+//! listener. Its filter drops every SYN, of which a raw socket gets a copy. To accept the connection, the agent sends
+//! that SYN again with a mark that the filter lets through. From then on the kernel does all the work.
 
-use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::num::NonZero;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use rustix::fs::{Mode, OFlags};
 use rustix::io::{self, Errno};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
+use super::packets::{ICMP, MAX_HEADERS, Packet, Syn, TCP, UDP};
+use super::steering::Steering;
+use super::{NAME_SERVER, OWN_ADDRESS, routes};
 use crate::error::{Context, Result, check};
+use crate::events::{Poller, Source};
 
-const LOOPBACK_INDEX: u32 = 1;
+const MARK: u32 = 0x00c1_0000;
+const BACKLOG: i32 = 2048;
+/// Room for as many SYNs as there can be connections, should they all come at once.
+const SYN_QUEUE_BYTES: usize = 1 << 20;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Connections are captured for as long as the result is open. `own` becomes an address of the loopback interface.
-pub fn capture(listener: BorrowedFd, own: Ipv4Addr) -> Result<[OwnedFd; 2]> {
-    let held = steer_to(listener).or_cannot("attach a socket lookup program")?;
-    // Given AI_ADDRCONFIG, glibc looks up no IPv4 address on a machine that has only 127.0.0.1.
-    add_address(own).or_cannot("add a loopback address")?;
-    route_everything_here().or_cannot("add a route")?;
-    Ok(held)
+pub struct Capture {
+    /// Also the name server's, for queries over TCP.
+    listener: OwnedFd,
+    steering: Steering,
+    syns: OwnedFd,
+    /// For UDP and for pings, each with the ICMP code that refuses it.
+    others: [(OwnedFd, u8); 2],
+    sender: OwnedFd,
 }
 
-fn add_address(address: Ipv4Addr) -> io::Result<()> {
-    let (family, prefix_len, flags) = (2, 8, 0);
-    let head = [[family, prefix_len, flags, libc::RT_SCOPE_HOST], LOOPBACK_INDEX.to_ne_bytes()];
-    create(libc::RTM_NEWADDR, head.as_flattened(), &[(libc::IFA_LOCAL, address.octets())])
+pub struct Accepted {
+    pub socket: OwnedFd,
+    pub client: SocketAddrV4,
+    pub server: SocketAddrV4,
 }
 
-fn route_everything_here() -> io::Result<()> {
-    let family_and_lengths = [2, 0, 0, 0];
-    let kind = [libc::RT_TABLE_LOCAL, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
-    let attributes = [(libc::RTA_OIF, LOOPBACK_INDEX.to_ne_bytes()), (libc::RTA_PREFSRC, Ipv4Addr::LOCALHOST.octets())];
-    create(libc::RTM_NEWROUTE, [family_and_lengths, kind, [0; 4]].as_flattened(), &attributes)
-}
+impl Capture {
+    pub fn new(poller: &Poller) -> Result<Self> {
+        const PORT_UNREACHABLE: u8 = 3;
+        const PROHIBITED: u8 = 13;
+        routes::add_address(OWN_ADDRESS).or_cannot("add a loopback address")?;
+        let listener = listen().or_cannot("listen for connections")?;
+        let steering = Steering::to(listener.as_fd()).or_cannot("attach a socket lookup program")?;
+        steering.exempt(OWN_ADDRESS).or_cannot("fill a BPF map")?;
+        routes::route_the_rest_here(OWN_ADDRESS).or_cannot("add a route")?;
 
-/// Sends one rtnetlink message, and returns the kernel's verdict.
-fn create(message_type: u16, head: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<()> {
-    const REQUEST_ACK_CREATE: u16 = 0x405;
-    const HEADER_LEN: usize = 16;
-    let len = u32::try_from(HEADER_LEN + head.len() + 8 * attributes.len()).map_err(|_| Errno::INVAL)?;
-    let mut message =
-        [&len.to_ne_bytes()[..], &message_type.to_ne_bytes(), &REQUEST_ACK_CREATE.to_ne_bytes(), &[0; 8], head]
-            .concat();
-    for (name, value) in attributes {
-        message.extend([&8u16.to_ne_bytes()[..], &name.to_ne_bytes(), value].concat());
+        let tap = |protocol, wanted| -> Result<OwnedFd> {
+            let socket = raw_socket(protocol).or_cannot("open a raw socket")?;
+            attach(&socket, &tap_filter(wanted)).or_cannot("filter a raw socket")?;
+            poller.watch(&socket, Source::Packets).map(|()| socket)
+        };
+        let (any, echo_request) = (Bits { offset: 0, mask: 0, value: 0 }, Bits { offset: 0, mask: 0xff, value: 8 });
+        let (syns, others) =
+            (tap(TCP, SYN)?, [(tap(UDP, any)?, PORT_UNREACHABLE), (tap(ICMP, echo_request)?, PROHIBITED)]);
+        sockopt::set_socket_recv_buffer_size_force(&syns, SYN_QUEUE_BYTES).or_cannot("size a raw socket")?;
+        let sender = raw_socket(u8::MAX).or_cannot("open a raw socket")?;
+        set_option(&sender, libc::SOL_SOCKET, libc::SO_MARK, &MARK).or_cannot("mark a raw socket")?;
+        poller.watch(&listener, Source::Outbound)?;
+        Ok(Self { listener, steering, syns, others, sender })
     }
-    let socket = rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
-    rustix::net::send(&socket, &message, SendFlags::empty())?;
-    let mut answer = [0; HEADER_LEN + 4];
-    rustix::net::recv(&socket, &mut answer, RecvFlags::empty())?;
-    let [.., a, b, c, d] = answer;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        error => Err(Errno::from_raw_os_error(-error)),
+
+    /// Fails when there are no more. A SYN for one of the guest's own addresses is dealt with here.
+    pub fn next_syn(&self) -> io::Result<Option<Syn>> {
+        let mut bytes = [0; MAX_HEADERS];
+        let (len, _) = rustix::net::recv(&self.syns, &mut bytes, RecvFlags::empty())?;
+        let Some(syn) = Packet::parse(&bytes[..len]).and_then(|packet| packet.syn()) else { return Ok(None) };
+        let server = *syn.id.server.ip();
+        if !routes::is_inside(server) {
+            // If it was exempt, the guest has answered already.
+            return Ok((!self.steering.end_exemption(server)).then_some(syn));
+        }
+        match self.steering.exempt(server) {
+            Ok(()) => self.admit(&syn),
+            Err(Errno::EXIST) => {}
+            Err(_) => self.refuse(&syn),
+        }
+        Ok(None)
+    }
+
+    /// Tells the senders of UDP and of pings that these do not leave the guest, so that they need not wait.
+    pub fn refuse_others(&self) {
+        let mut bytes = [0; MAX_HEADERS];
+        for (socket, code) in &self.others {
+            let Ok((len, _)) = rustix::net::recv(socket, &mut bytes, RecvFlags::empty()) else { continue };
+            let Some(packet) = Packet::parse(&bytes[..len]) else { continue };
+            if !packet.to.is_multicast() && !packet.to.is_broadcast() && !routes::is_inside(packet.to) {
+                self.send(&packet.unreachable(*code, OWN_ADDRESS), packet.from);
+            }
+        }
+    }
+
+    /// Lets the handshake go on. The connection then comes from [`accept`](Self::accept), unless its client has gone.
+    pub fn admit(&self, syn: &Syn) {
+        self.send(&syn.packet(), *syn.id.server.ip());
+    }
+
+    pub fn refuse(&self, syn: &Syn) {
+        self.send(&syn.reset(), *syn.id.client.ip());
+    }
+
+    pub fn accept(&self) -> Option<Accepted> {
+        let (socket, client) = rustix::net::acceptfrom_with(&self.listener, FLAGS).ok()?;
+        let server = rustix::net::getsockname(&socket).ok()?.try_into().ok()?;
+        Some(Accepted { socket, client: client?.try_into().ok()?, server })
+    }
+
+    /// If this fails, the client's retransmission gets another answer.
+    fn send(&self, packet: &[u8], to: Ipv4Addr) {
+        let _ = rustix::net::sendto(&self.sender, packet, SendFlags::empty(), &SocketAddrV4::new(to, 0));
     }
 }
 
-fn steer_to(listener: BorrowedFd) -> io::Result<[OwnedFd; 2]> {
-    const MAP_CREATE: u32 = 0;
-    const MAP_UPDATE_ELEM: u32 = 2;
-    const PROG_LOAD: u32 = 5;
-    const LINK_CREATE: u32 = 28;
-    const MAP_TYPE_SOCKMAP: u64 = 15;
-    const PROG_TYPE_SK_LOOKUP: u64 = 30;
-    const ATTACH_SK_LOOKUP: u64 = 36;
-    let pair = |first: u64, second: u64| first | second << 32;
-    let number = |fd: &dyn AsRawFd| u64::from(fd.as_raw_fd().cast_unsigned());
-    let address = |words: &[u64]| words.as_ptr().expose_provenance() as u64;
-    let create = |command, attributes: &[u64]| {
-        // SAFETY: these commands return a new descriptor, which nothing else owns.
-        bpf(command, attributes).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
-    };
-
-    let (key_size, value_size, entries) = (4, 8, 1);
-    let map = create(MAP_CREATE, &[pair(MAP_TYPE_SOCKMAP, key_size), pair(value_size, entries)])?;
-    let (zeros, value) = ([0], [number(&listener)]);
-    bpf(MAP_UPDATE_ELEM, &[number(&map), address(&zeros), address(&value)])?;
-
-    let (code, no_licence) = (program(map.as_raw_fd()), address(&zeros));
-    let mut load = [0; 9];
-    load[..3].copy_from_slice(&[pair(PROG_TYPE_SK_LOOKUP, code.len() as u64), address(&code), no_licence]);
-    load[8] = pair(0, ATTACH_SK_LOOKUP);
-    let program = create(PROG_LOAD, &load)?;
-    let namespace = rustix::fs::open(c"/proc/self/ns/net", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let link = create(LINK_CREATE, &[pair(number(&program), number(&namespace)), ATTACH_SK_LOOKUP])?;
-    Ok([map, link])
+fn listen() -> io::Result<OwnedFd> {
+    let socket = super::socket(SocketAddr::V4(NAME_SERVER), SocketType::STREAM)?;
+    // A captured connection occupies its port, which a server in the guest may want too.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    // Its connections answer from addresses that are not the guest's.
+    set_option(&socket, libc::SOL_IP, libc::IP_TRANSPARENT, &1)?;
+    attach(&socket, &listener_filter())?;
+    rustix::net::bind(&socket, &NAME_SERVER)?;
+    rustix::net::listen(&socket, BACKLOG).map(|()| socket)
 }
 
-/// `attributes` are the first words of a `union bpf_attr`.
-fn bpf(command: u32, attributes: &[u64]) -> io::Result<i32> {
-    // SAFETY: the commands that this file uses only read, from `attributes` and from what those point to.
-    let returned =
-        check(unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) })?;
-    returned.try_into().map_err(|_| Errno::RANGE)
+fn raw_socket(protocol: u8) -> io::Result<OwnedFd> {
+    let protocol = NonZero::new(protocol.into()).map(Protocol::from_raw);
+    rustix::net::socket_with(AddressFamily::INET, SocketType::RAW, FLAGS, protocol)
 }
 
-/// Assigns the socket in `map` to each lookup for TCP over IPv4 outside 127.0.0.0/8.
-fn program(map: i32) -> [u64; 24] {
-    const LOAD_WORD: u8 = 0x61;
-    const LOAD_MAP: u8 = 0x18;
-    const STORE_WORD: u8 = 0x62;
-    const SET: u8 = 0xb7;
-    const COPY: u8 = 0xbf;
-    const ADD: u8 = 0x07;
-    const AND: u8 = 0x57;
-    const SKIP_IF_EQUAL: u8 = 0x15;
-    const SKIP_UNLESS_EQUAL: u8 = 0x55;
-    const CALL: u8 = 0x85;
-    const EXIT: u8 = 0x95;
-    // Offsets in `struct bpf_sk_lookup`, and the numbers of helper functions.
-    let (family, protocol, local_ip4) = (8, 12, 40);
-    let (map_lookup_elem, sk_release, sk_assign) = (1, 86, 124);
-    let op = |code: u8, to: u8, from: u8, offset: i16, value: i32| {
-        let ([a, b], [c, d, e, f]) = (offset.to_le_bytes(), value.to_le_bytes());
-        u64::from_le_bytes([code, from << 4 | to, a, b, c, d, e, f])
-    };
-    // Every skip lands on the last two instructions.
+/// A test of one byte in the header that follows IP's.
+#[derive(Clone, Copy)]
+struct Bits {
+    offset: u32,
+    mask: u32,
+    value: u32,
+}
+
+/// SYN, without ACK, RST or FIN.
+const SYN: Bits = Bits { offset: 13, mask: 0x17, value: 2 };
+
+// Classic BPF.
+const LOAD_WORD: u16 = 0x20;
+const LOAD_BYTE: u16 = 0x30;
+const LOAD_BYTE_AFTER_HEADER: u16 = 0x50;
+const MEASURE_HEADER: u16 = 0xb1;
+const AND: u16 = 0x54;
+const IF_EQUAL: u16 = 0x15;
+const KEEP_BYTES: u16 = 0x06;
+const PACKETS_MARK: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_MARK).cast_unsigned();
+const DESTINATION: u32 = 16;
+
+fn op(code: u16, k: u32) -> libc::sock_filter {
+    libc::sock_filter { code, jt: 0, jf: 0, k }
+}
+
+fn skip(k: u32, if_equal: u8, otherwise: u8) -> libc::sock_filter {
+    libc::sock_filter { code: IF_EQUAL, jt: if_equal, jf: otherwise, k }
+}
+
+/// Drops a SYN that is neither marked nor for the name server. It sees a packet from its TCP header on.
+fn listener_filter() -> [libc::sock_filter; 9] {
     [
-        op(COPY, 6, 1, 0, 0),
-        op(LOAD_WORD, 2, 6, family, 0),
-        op(SKIP_UNLESS_EQUAL, 2, 0, 19, libc::AF_INET),
-        op(LOAD_WORD, 2, 6, protocol, 0),
-        op(SKIP_UNLESS_EQUAL, 2, 0, 17, libc::IPPROTO_TCP),
-        op(LOAD_WORD, 2, 6, local_ip4, 0),
-        op(AND, 2, 0, 0, 0xff),
-        op(SKIP_IF_EQUAL, 2, 0, 14, 127),
-        op(STORE_WORD, 10, 0, -4, 0),
-        op(COPY, 2, 10, 0, 0),
-        op(ADD, 2, 0, 0, -4),
-        op(LOAD_MAP, 1, 1, 0, map),
-        0,
-        op(CALL, 0, 0, 0, map_lookup_elem),
-        op(SKIP_IF_EQUAL, 0, 0, 7, 0),
-        op(COPY, 7, 0, 0, 0),
-        op(COPY, 1, 6, 0, 0),
-        op(COPY, 2, 7, 0, 0),
-        op(SET, 3, 0, 0, 0),
-        op(CALL, 0, 0, 0, sk_assign),
-        op(COPY, 1, 7, 0, 0),
-        op(CALL, 0, 0, 0, sk_release),
-        op(SET, 0, 0, 0, 1), // SK_PASS
-        op(EXIT, 0, 0, 0, 0),
+        op(LOAD_BYTE, SYN.offset),
+        op(AND, SYN.mask),
+        skip(SYN.value, 0, 4),
+        op(LOAD_WORD, PACKETS_MARK),
+        skip(MARK, 2, 0),
+        op(LOAD_WORD, libc::SKF_NET_OFF.cast_unsigned() + DESTINATION),
+        skip(OWN_ADDRESS.to_bits(), 0, 1),
+        op(KEEP_BYTES, u32::MAX),
+        op(KEEP_BYTES, 0),
     ]
+}
+
+/// Keeps the headers of a `wanted` packet, unless it is the agent's own, or for loopback or the name server.
+fn tap_filter(wanted: Bits) -> [libc::sock_filter; 12] {
+    [
+        op(LOAD_BYTE, DESTINATION),
+        skip(127, 9, 0),
+        op(MEASURE_HEADER, 0),
+        op(LOAD_BYTE_AFTER_HEADER, wanted.offset),
+        op(AND, wanted.mask),
+        skip(wanted.value, 0, 5),
+        op(LOAD_WORD, DESTINATION),
+        skip(OWN_ADDRESS.to_bits(), 3, 0),
+        op(LOAD_WORD, PACKETS_MARK),
+        skip(MARK, 1, 0),
+        op(KEEP_BYTES, MAX_HEADERS.try_into().unwrap_or(u32::MAX)),
+        op(KEEP_BYTES, 0),
+    ]
+}
+
+fn attach(socket: &OwnedFd, filter: &[libc::sock_filter]) -> io::Result<()> {
+    let len = filter.len().try_into().map_err(|_| Errno::INVAL)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+}
+
+fn set_option<T>(socket: &OwnedFd, level: i32, name: i32, value: &T) -> io::Result<()> {
+    let len = size_of::<T>().try_into().map_err(|_| Errno::INVAL)?;
+    // SAFETY: the call only reads, from `value` and from what that points to.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, std::ptr::from_ref(value).cast(), len) }).map(drop)
 }

@@ -1,25 +1,34 @@
-//! As much of DNS (RFC 1035) as a stub resolver needs. Every answer fits into 512 bytes.
+//! As much of DNS (RFC 1035) as a stub resolver needs.
 
-use std::net::Ipv4Addr;
+use cinderbox_protocol::{Bytes, RecordType};
 
+/// A longer answer is truncated, and its client asks again over TCP.
+pub const MAX_DATAGRAM: usize = 512;
 const HEADER_LEN: usize = 12;
 const MAX_NAME: usize = 253;
-const TYPE_A_CLASS_IN: [u8; 4] = [0, 1, 0, 1];
-const TTL_SECONDS: u8 = 60;
+const TTL_SECONDS: u32 = 60;
 
 pub struct Query {
     /// The header and the question, which an answer repeats.
     start: Vec<u8>,
     /// In lower case, without a final dot. `None` if no host could be called so.
     pub name: Option<String>,
+    pub wanted: Wanted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    Ipv4,
+    Records(RecordType),
+    Other,
 }
 
 #[derive(Clone, Copy)]
-pub enum Answer {
-    Address(Ipv4Addr),
-    Empty,
+pub enum Answer<'a> {
+    /// The data of each record of the type that was wanted.
+    Records(&'a [Bytes]),
     NoSuchName,
-    Busy,
+    ServerFailure,
 }
 
 impl Query {
@@ -44,31 +53,39 @@ impl Query {
             is_host &= label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
             name.extend(label.iter().map(|byte| char::from(byte.to_ascii_lowercase() & 0x7f)).chain(['.']));
         }
-        let start = packet.get(..packet.len() - rest.len() + TYPE_A_CLASS_IN.len())?.to_vec();
-        Some(Self { start, name: (name.pop().is_some() && is_host).then_some(name) })
+        let wanted = match *rest.first_chunk()? {
+            [0, 1, 0, 1] => Wanted::Ipv4,
+            [0, code, 0, 1] => RecordType::from_code(code.into()).map_or(Wanted::Other, Wanted::Records),
+            _ => Wanted::Other,
+        };
+        let start = packet[..packet.len() - rest.len() + 4].to_vec();
+        Some(Self { start, name: (name.pop().is_some() && is_host).then_some(name), wanted })
     }
 
-    pub fn wants_ipv4(&self) -> bool {
-        self.start.ends_with(&TYPE_A_CLASS_IN)
-    }
-
-    pub fn answer(&self, answer: Answer) -> Vec<u8> {
+    pub fn answer(&self, answer: Answer, max_len: usize) -> Vec<u8> {
         const AUTHORITATIVE_RESPONSE: u8 = 0x84;
+        const TRUNCATED: u8 = 0x02;
         const RECURSION_AVAILABLE: u8 = 0x80;
         const THE_QUESTIONS_NAME: [u8; 2] = [0xc0, 12];
+        let (code, records) = match answer {
+            Answer::Records(records) => (0, records),
+            Answer::ServerFailure => (2, &[][..]),
+            Answer::NoSuchName => (3, &[][..]),
+        };
         let mut packet = self.start.clone();
         packet[2] = AUTHORITATIVE_RESPONSE | packet[2] & 1;
-        packet[3] = RECURSION_AVAILABLE;
+        packet[3] = RECURSION_AVAILABLE | code;
         packet[6..HEADER_LEN].fill(0);
-        match answer {
-            Answer::Address(address) => {
-                packet[7] = 1;
-                let ttl_and_len = [0, 0, 0, TTL_SECONDS, 0, 4];
-                packet.extend([&THE_QUESTIONS_NAME[..], &TYPE_A_CLASS_IN, &ttl_and_len, &address.octets()].concat());
+        let type_and_class = &self.start[self.start.len() - 4..];
+        for (count, data) in (1..=u16::MAX).zip(records) {
+            let len = u16::try_from(data.len()).unwrap_or(u16::MAX).to_be_bytes();
+            let record = [&THE_QUESTIONS_NAME, type_and_class, &TTL_SECONDS.to_be_bytes(), &len, data].concat();
+            if packet.len() + record.len() > max_len {
+                packet[2] |= TRUNCATED;
+                break;
             }
-            Answer::Empty => {}
-            Answer::Busy => packet[3] |= 2,
-            Answer::NoSuchName => packet[3] |= 3,
+            packet.extend(record);
+            packet[6..8].copy_from_slice(&count.to_be_bytes());
         }
         packet
     }
@@ -89,12 +106,15 @@ mod tests {
         packet[11] = 1;
         packet.extend(b"\0\0\x29\x04\xd0\0\0\0\0\0\0");
         let query = Query::parse(&packet).unwrap();
-        assert_eq!((query.name.as_deref(), query.wants_ipv4()), (Some("www.a-b"), true));
+        assert_eq!((query.name.as_deref(), query.wanted), (Some("www.a-b"), Wanted::Ipv4));
         let question = b"\x03WWW\x03a-b\0\0\x01\0\x01";
         let record = b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04\xc6\x12\0\x01";
         let found = [&b"\x12\x34\x85\x80\0\x01\0\x01\0\0\0\0"[..], question, record].concat();
-        assert_eq!(query.answer(Answer::Address([198, 18, 0, 1].into())), found);
-        assert_eq!(query.answer(Answer::NoSuchName), [&b"\x12\x34\x85\x83\0\x01\0\0\0\0\0\0"[..], question].concat());
+        assert_eq!(query.answer(Answer::Records(&[vec![198, 18, 0, 1].into()]), 512), found);
+        assert_eq!(
+            query.answer(Answer::NoSuchName, 512),
+            [&b"\x12\x34\x85\x83\0\x01\0\0\0\0\0\0"[..], question].concat()
+        );
     }
 
     #[test]
@@ -102,14 +122,17 @@ mod tests {
         for labels in [&[&b"a.b"[..], b"org"][..], &[b"a\x1b"], &[b"\xe1"], &[]] {
             assert_eq!(Query::parse(&query(labels, 1)).unwrap().name, None);
         }
-        assert!(!Query::parse(&query(&[b"a"], 28)).unwrap().wants_ipv4());
+        assert_eq!(Query::parse(&query(&[b"a"], 28)).unwrap().wanted, Wanted::Other);
     }
 
     #[test]
     fn the_longest_name_is_answered_within_512_bytes_and_a_longer_one_is_not_taken() {
         let of_len = |last| Query::parse(&query(&[&[b'a'; 63], &[b'a'; 63], &[b'a'; 63], &vec![b'a'; last]], 1));
         assert_eq!(of_len(61).unwrap().name.unwrap().len(), MAX_NAME);
-        assert!(of_len(61).unwrap().answer(Answer::Address(Ipv4Addr::LOCALHOST)).len() <= 512);
+        assert_eq!(
+            of_len(61).unwrap().answer(Answer::Records(&[vec![1; 4].into()]), 512)[2..8],
+            [0x85, 0x80, 0, 1, 0, 1]
+        );
         assert!(of_len(62).is_none() && Query::parse(&query(&[&[b'a'; 64]], 1)).is_none());
     }
 
@@ -121,7 +144,9 @@ mod tests {
             for byte in 0..=u8::MAX {
                 let mut changed = packet.clone();
                 changed[at] = byte;
-                assert!(Query::parse(&changed).and_then(|it| Query::parse(&it.answer(Answer::Empty))).is_none());
+                assert!(
+                    Query::parse(&changed).and_then(|it| Query::parse(&it.answer(Answer::NoSuchName, 512))).is_none()
+                );
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::Ipv4Addr;
 
 const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 1).to_bits();
-const COUNT: u32 = (1 << 17) - 2;
+const COUNT: u32 = super::OWN_ADDRESS.to_bits() - FIRST;
 const MAX_NAMES: usize = 4096;
 
 #[derive(Default)]

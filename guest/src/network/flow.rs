@@ -2,7 +2,7 @@
 //!
 //! Bytes are spliced through a pipe that all flows share, so a flow holds some only while its receiver is full.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -11,13 +11,12 @@ use rustix::io::{self, Errno};
 use rustix::net::{SendFlags, Shutdown, sockopt};
 use rustix::pipe::{PipeFlags, SpliceFlags};
 
-use crate::error::{Context, Result};
+use super::packets::SynId;
+use crate::error::{Context, Error, Result};
 use crate::events::{Poller, Source};
 use crate::streams::{COPY_LIMIT, read_onto};
 
 const PIPE_SIZE: usize = 256 << 10;
-/// The size of each buffer of a flow that has many others beside it.
-const SMALL_BUFFER: usize = 64 << 10;
 const SPLICES_PER_TURN: usize = 8;
 
 /// Empty between turns.
@@ -33,14 +32,17 @@ impl Pipe {
 
 pub struct Flow {
     tcp: OwnedFd,
-    /// Absent until the host has dialled.
+    pub began_with: Option<SynId>,
+    /// Absent until it is joined.
     host: Option<OwnedFd>,
-    /// The guest's server to which `tcp` is still connecting.
-    server: Option<SocketAddr>,
+    /// The guest's server to which `tcp` is still connecting, and those to try next.
+    server: Option<(SocketAddr, Servers)>,
     to_host: Direction,
     to_guest: Direction,
     max_splice: usize,
 }
+
+type Servers = Box<dyn Iterator<Item = SocketAddr>>;
 
 #[derive(Default)]
 struct Direction {
@@ -59,30 +61,35 @@ pub enum Progress {
 }
 
 impl Flow {
-    pub fn from_client(tcp: OwnedFd) -> Self {
-        Self {
-            tcp,
-            host: None,
-            server: None,
-            to_host: Default::default(),
-            to_guest: Default::default(),
-            max_splice: PIPE_SIZE,
-        }
+    pub fn from_client(tcp: OwnedFd, syn: SynId) -> Self {
+        Self { began_with: Some(syn), ..Self::new(tcp) }
     }
 
-    /// Connects to `port` on the guest's loopback, by IPv4 or else by IPv6.
-    pub fn to_server(port: u16, source: Source, poller: &Poller) -> Result<Self> {
-        let server = (Ipv4Addr::LOCALHOST, port).into();
-        Ok(Self { server: Some(server), ..Self::from_client(tcp_socket(server, source, poller)?) })
+    /// Connects to the first of the guest's `servers` that answers.
+    pub fn to_server(mut servers: Servers, source: Source, poller: &Poller) -> Result<Self> {
+        let (server, tcp) = next_server(&mut servers, source, poller)?;
+        Ok(Self { server: Some((server, servers)), ..Self::new(tcp) })
     }
 
-    /// The host sends nothing until it has been greeted, so the buffers can still shrink.
-    pub fn join(&mut self, host: OwnedFd, is_crowded: bool) {
-        if is_crowded {
-            self.max_splice = SMALL_BUFFER / 2;
-            let _ = crate::vsock::set_buffer_size(&host, SMALL_BUFFER);
-            let _ = sockopt::set_socket_send_buffer_size(&self.tcp, SMALL_BUFFER);
-            let _ = sockopt::set_socket_recv_buffer_size(&self.tcp, SMALL_BUFFER);
+    fn new(tcp: OwnedFd) -> Self {
+        let (to_host, to_guest) = (Direction::default(), Direction::default());
+        Self { tcp, began_with: None, host: None, server: None, to_host, to_guest, max_splice: PIPE_SIZE }
+    }
+
+    /// The host sends nothing until it has been greeted, so the buffers can still shrink. They are smaller the more
+    /// `flows` there are, since no cgroup bounds them.
+    pub fn join(&mut self, host: OwnedFd, flows: usize) {
+        let buffer = match flows {
+            ..=8 => None,
+            9..=128 => Some(64 << 10),
+            _ => Some(16 << 10),
+        };
+        if let Some(size) = buffer {
+            self.max_splice = size / 2;
+            let _ = crate::vsock::set_buffer_size(&host, size);
+            let _ = sockopt::set_socket_send_buffer_size(&self.tcp, size);
+            // With less room than loopback's largest segment, the client would wait for its timers.
+            let _ = sockopt::set_socket_recv_buffer_size(&self.tcp, size.max(64 << 10));
         }
         self.host = Some(host);
         frame::encode(&Reply::Done, &mut self.to_host.unsent);
@@ -94,22 +101,17 @@ impl Flow {
         !self.to_host.has_ended && (!self.to_host.unsent.is_empty() || is_queued())
     }
 
-    /// Ends it so that the guest's program sees an error, and not the end of the data.
     pub fn reset(self) {
-        let _ = sockopt::set_socket_linger(&self.tcp, Some(Duration::ZERO));
+        reset(self.tcp);
     }
 
     /// `source` is what its sockets are watched as.
     pub fn advance(&mut self, pipe: &Pipe, source: Source, poller: &Poller) -> Result<Progress> {
-        while let Some(server) = self.server {
-            match rustix::net::connect(&self.tcp, &server) {
+        while let Some((server, others)) = &mut self.server {
+            match rustix::net::connect(&self.tcp, server) {
                 Ok(()) | Err(Errno::ISCONN) => self.server = None,
                 Err(Errno::INPROGRESS | Errno::ALREADY) => return Ok(Progress::Waiting),
-                Err(_) if server.is_ipv4() => {
-                    let server = (Ipv6Addr::LOCALHOST, server.port()).into();
-                    (self.tcp, self.server) = (tcp_socket(server, source, poller)?, Some(server));
-                }
-                Err(errno) => return Err(errno).or_cannot("connect"),
+                Err(_) => (*server, self.tcp) = next_server(others, source, poller)?,
             }
         }
         let Some(host) = &self.host else { return Ok(Progress::Waiting) };
@@ -123,10 +125,16 @@ impl Flow {
     }
 }
 
-fn tcp_socket(server: SocketAddr, source: Source, poller: &Poller) -> Result<OwnedFd> {
+/// Ends a connection so that the guest's program sees an error, and not the end of the data.
+pub fn reset(tcp: OwnedFd) {
+    let _ = sockopt::set_socket_linger(tcp, Some(Duration::ZERO));
+}
+
+fn next_server(servers: &mut Servers, source: Source, poller: &Poller) -> Result<(SocketAddr, OwnedFd)> {
+    let server = servers.next().ok_or_else(|| Error::other("no server answers"))?;
     let socket = super::socket(server, rustix::net::SocketType::STREAM).or_cannot("open a socket")?;
     let _ = sockopt::set_tcp_nodelay(&socket, true);
-    poller.watch(&socket, source).map(|()| socket)
+    poller.watch(&socket, source).map(|()| (server, socket))
 }
 
 impl Direction {
@@ -136,7 +144,7 @@ impl Direction {
             if !self.flush(to) {
                 return Ok(false);
             }
-            let limit = (4 * self.last_len).clamp(COPY_LIMIT, max_splice);
+            let limit = (4 * self.last_len).max(COPY_LIMIT).min(max_splice);
             self.last_len = match rustix::pipe::splice(from, None, into, None, limit, SpliceFlags::NONBLOCK) {
                 Err(Errno::AGAIN) => return Ok(false),
                 other => other?,

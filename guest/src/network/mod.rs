@@ -4,77 +4,80 @@ mod capture;
 mod dns;
 mod fake_ips;
 mod flow;
-mod trust;
+mod listeners;
+mod name_server;
+mod packets;
+mod routes;
+mod steering;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use cinderbox_protocol::{NETWORK_PORT, Question, Reply, Request};
 use rustix::event::epoll::EventFlags;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::connection::Connection;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::events::{Poller, Source};
 use crate::table::Table;
-use dns::{Answer, Query};
+use capture::{Accepted, Capture};
+use dns::{Answer, Query, Wanted};
 use fake_ips::FakeIps;
 use flow::{Flow, Pipe, Progress};
-pub use trust::Trust;
+use name_server::{Lookup, NameServer};
+use packets::Syn;
 
-/// The contents of `/etc/resolv.conf`.
-pub const RESOLVER_SETTINGS: &[u8] = b"nameserver 127.0.0.53\n";
-/// The captured connections' listener has this address too, so that the agent takes only one port from the guest.
-const NAME_SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(127, 0, 0, 53), 53);
-const BACKLOG: i32 = 1024;
-const MAX_FLOWS: usize = 1024;
+/// Not in 127.0.0.0/8, where a container could not reach the name server, and glibc would see no IPv4 to look up.
+pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
+const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(OWN_ADDRESS, 53);
+/// More than the host allows in and out together, so that it is the host that refuses, and says why.
+const MAX_FLOWS: usize = 1536;
 const MAX_LOOKUPS: usize = 1024;
-/// How many flows get large buffers.
-const ROOMY_FLOWS: usize = 8;
 const ARRIVALS_PER_TURN: usize = 16;
+/// The guest's kernel finishes a handshake at once, unless the client has given up.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
 
 pub struct Network {
-    listener: OwnedFd,
-    name_server: OwnedFd,
-    _capture: [OwnedFd; 2],
+    capture: Capture,
+    name_server: NameServer,
     pipe: Pipe,
     fake_ips: FakeIps,
     /// Carries questions and verdicts, once the host has answered a knock.
     host: Option<Connection>,
     /// The questions that wait for that.
     unasked: Vec<Reply>,
-    /// Lookups and flows are numbered together.
+    /// Lookups and connections are numbered together.
     last_id: u64,
-    lookups: Table<(Query, SocketAddrAny)>,
+    lookups: Table<Lookup>,
+    /// A connection out is here while the host dials, then among the `handshakes`, and then among the `flows`.
+    dialling: Table<Syn>,
+    /// Oldest first.
+    handshakes: Vec<Handshake>,
     flows: Table<Flow>,
+}
+
+struct Handshake {
+    id: u64,
+    syn: Syn,
+    host: OwnedFd,
+    deadline: Instant,
 }
 
 impl Network {
     pub fn new(poller: &Poller) -> Result<Self> {
-        let bound = |kind| {
-            let socket = socket(NAME_SERVER.into(), kind)?;
-            // A captured connection occupies its port, which a server in the guest may want too.
-            sockopt::set_socket_reuseaddr(&socket, true)?;
-            rustix::net::bind(&socket, &SocketAddr::from(NAME_SERVER)).map(|()| socket)
-        };
-        let name_server = bound(SocketType::DGRAM).or_cannot("open the name server's socket")?;
-        let listener = bound(SocketType::STREAM).or_cannot("open a TCP socket")?;
-        sockopt::set_tcp_nodelay(&listener, true)
-            .and_then(|()| rustix::net::listen(&listener, BACKLOG))
-            .or_cannot("listen for connections")?;
-        let _capture = capture::capture(std::os::fd::AsFd::as_fd(&listener), NAME_SERVER.0)?;
-        poller.watch(&listener, Source::Outbound)?;
-        poller.watch(&name_server, Source::NameServer)?;
         Ok(Self {
-            listener,
-            name_server,
-            _capture,
+            capture: Capture::new(poller)?,
+            name_server: NameServer::new(poller)?,
             pipe: Pipe::new()?,
             fake_ips: FakeIps::default(),
             host: None,
             unasked: Vec::new(),
             last_id: 0,
             lookups: Table::new(),
+            dialling: Table::new(),
+            handshakes: Vec::new(),
             flows: Table::new(),
         })
     }
@@ -86,44 +89,54 @@ impl Network {
         }
     }
 
-    /// Takes the connections that clients have made.
-    pub fn accept(&mut self, poller: &Poller) {
+    /// Asks the host about the connections that clients have begun.
+    pub fn take_packets(&mut self) {
+        self.capture.refuse_others();
         for _ in 0..ARRIVALS_PER_TURN {
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let Ok(tcp) = rustix::net::accept_with(&self.listener, flags) else { return };
-            let id = self.next_id();
-            match rustix::net::getsockname(&tcp).ok().and_then(|address| SocketAddr::try_from(address).ok()) {
-                Some(SocketAddr::V4(to))
-                    if !to.ip().is_loopback()
-                        && self.flows.len() < MAX_FLOWS
-                        && poller.watch(&tcp, Source::Flow(id)).is_ok() =>
-                {
-                    let host = self.fake_ips.name_of(*to.ip()).map_or_else(|| to.ip().to_string(), Into::into);
-                    self.flows.push(id, Flow::from_client(tcp));
-                    self.ask(id, Question::Connect { host, port: to.port() });
-                }
-                _ => Flow::from_client(tcp).reset(),
+            let Ok(syn) = self.capture.next_syn() else { return };
+            let Some(syn) = syn.filter(|syn| !self.knows(syn)) else { continue };
+            if self.connections() >= MAX_FLOWS {
+                self.capture.refuse(&syn);
+                continue;
             }
+            let server = syn.id.server;
+            let host = self.fake_ips.name_of(*server.ip()).map_or_else(|| server.ip().to_string(), Into::into);
+            let id = self.ask(Question::Connect { host, port: server.port() });
+            self.dialling.push(id, syn);
+        }
+    }
+
+    /// Takes the connections whose handshake is over.
+    pub fn accept(&mut self, poller: &Poller) {
+        for _ in 0..MAX_FLOWS {
+            let Some(Accepted { socket, client, server }) = self.capture.accept() else { return };
+            if server == NAME_SERVER {
+                let id = self.next_id();
+                self.name_server.add_stream(id, socket, poller);
+                continue;
+            }
+            let found = self.handshakes.iter().position(|it| (it.syn.id.client, it.syn.id.server) == (client, server));
+            let Some(Handshake { id, syn, host, .. }) = found.map(|at| self.handshakes.remove(at)) else {
+                flow::reset(socket);
+                continue;
+            };
+            match poller.watch(&socket, Source::Flow(id)) {
+                Ok(()) => self.flows.insert(id, Flow::from_client(socket, syn.id)),
+                Err(_) => flow::reset(socket),
+            }
+            self.join(id, host, poller);
         }
     }
 
     pub fn take_queries(&mut self) {
-        let mut packet = [0; 512];
         for _ in 0..ARRIVALS_PER_TURN {
-            let received = rustix::net::recvfrom(&self.name_server, &mut packet, RecvFlags::empty());
-            let Ok((len, _, Some(client))) = received else { return };
-            let Some(query) = Query::parse(&packet[..len]) else { continue };
-            match query.name.clone() {
-                None => self.respond(&query, &client, Answer::NoSuchName),
-                Some(_) if !query.wants_ipv4() => self.respond(&query, &client, Answer::Empty),
-                Some(_) if self.lookups.len() >= MAX_LOOKUPS => self.respond(&query, &client, Answer::Busy),
-                Some(name) => {
-                    let id = self.next_id();
-                    self.lookups.push(id, (query, client));
-                    self.ask(id, Question::Name(name));
-                }
-            }
+            let Ok(lookup) = self.name_server.next_datagram() else { return };
+            lookup.into_iter().for_each(|lookup| self.look_up(lookup));
         }
+    }
+
+    pub fn take_queries_of_stream(&mut self, id: u64) {
+        self.name_server.read_stream(id).into_iter().for_each(|lookup| self.look_up(lookup));
     }
 
     /// Takes the connection on which the host answers questions.
@@ -144,16 +157,18 @@ impl Network {
         while let Some(verdict) = self.host.as_mut().and_then(Connection::next_request) {
             match verdict {
                 Ok(Request::Allow { id }) => {
-                    if let Some((query, client)) = self.lookups.remove(id) {
-                        let address = self.fake_ips.address_for(query.name.as_deref().unwrap_or_default());
-                        self.respond(&query, &client, Answer::Address(address));
+                    if let Some(lookup) = self.lookups.remove(id) {
+                        let address = self.fake_ips.address_for(lookup.query.name.as_deref().unwrap_or_default());
+                        self.name_server.respond(lookup, Answer::Records(&[address.octets().to_vec().into()]));
                     }
+                }
+                Ok(Request::Records { id, records }) => {
+                    self.respond(id, records.as_deref().map_or(Answer::ServerFailure, Answer::Records));
                 }
                 Ok(Request::Refuse { id, notice }) => {
                     notice.into_iter().for_each(&mut denied);
-                    if let Some((query, client)) = self.lookups.remove(id) {
-                        self.respond(&query, &client, Answer::NoSuchName);
-                    }
+                    self.respond(id, Answer::NoSuchName);
+                    self.dialling.remove(id).inspect(|syn| self.capture.refuse(syn));
                     // What arrived before the refusal may explain it.
                     self.advance(id, poller);
                     self.flows.remove(id).into_iter().for_each(Flow::reset);
@@ -166,22 +181,34 @@ impl Network {
         }
     }
 
-    /// Joins the client that waits as `id` to the `host`'s socket.
+    /// Takes the `host`'s socket for connection `id`, out or in.
     pub fn carry(&mut self, id: u64, host: OwnedFd, poller: &Poller) {
-        let is_crowded = self.flows.len() > ROOMY_FLOWS;
-        match self.flows.get_mut(id) {
-            Some(flow) if poller.watch(&host, Source::Flow(id)).is_ok() => flow.join(host, is_crowded),
-            _ => self.flows.remove(id).into_iter().for_each(Flow::reset),
+        let Some(syn) = self.dialling.remove(id) else { return self.join(id, host, poller) };
+        self.capture.admit(&syn);
+        self.handshakes.push(Handshake { id, syn, host, deadline: Instant::now() + HANDSHAKE_TIME });
+        self.accept(poller);
+    }
+
+    /// When to call [`expire`](Self::expire).
+    pub fn deadline(&self) -> Option<&Instant> {
+        self.handshakes.first().map(|handshake| &handshake.deadline)
+    }
+
+    /// Closes the host's connections whose clients did not wait for them.
+    pub fn expire(&mut self, poller: &Poller) {
+        if self.deadline().is_some_and(|deadline| *deadline <= Instant::now()) {
+            self.accept(poller);
+            self.handshakes.retain(|handshake| handshake.deadline > Instant::now());
         }
     }
 
     /// Begins a flow to a server in the guest, and returns its id.
     pub fn reach(&mut self, port: u16, poller: &Poller) -> Result<u64> {
-        if self.flows.len() >= MAX_FLOWS {
+        if self.connections() >= MAX_FLOWS {
             return Err(Error::other("too many connections are open"));
         }
         let id = self.next_id();
-        self.flows.push(id, Flow::to_server(port, Source::Flow(id), poller)?);
+        self.flows.push(id, Flow::to_server(Box::new(listeners::candidates(port)), Source::Flow(id), poller)?);
         Ok(id)
     }
 
@@ -201,23 +228,68 @@ impl Network {
         self.flows.newest_first().any(|(_, flow)| flow.has_unsent())
     }
 
+    fn connections(&self) -> usize {
+        self.dialling.len() + self.handshakes.len() + self.flows.len()
+    }
+
+    fn knows(&mut self, syn: &Syn) -> bool {
+        self.check_host();
+        self.dialling.newest_first().any(|(_, known)| known.id == syn.id)
+            || self.handshakes.iter().any(|known| known.syn.id == syn.id)
+            || self.flows.newest_first().any(|(_, known)| known.began_with == Some(syn.id))
+    }
+
+    fn join(&mut self, id: u64, host: OwnedFd, poller: &Poller) {
+        let count = self.flows.len();
+        match self.flows.get_mut(id) {
+            Some(flow) if poller.watch(&host, Source::Flow(id)).is_ok() => flow.join(host, count),
+            _ => self.flows.remove(id).into_iter().for_each(Flow::reset),
+        }
+    }
+
+    fn look_up(&mut self, lookup: Lookup) {
+        let Query { name: Some(name), wanted, .. } = &lookup.query else {
+            return self.name_server.respond(lookup, Answer::NoSuchName);
+        };
+        self.check_host();
+        let question = match *wanted {
+            Wanted::Other => return self.name_server.respond(lookup, Answer::Records(&[])),
+            _ if self.lookups.len() >= MAX_LOOKUPS => return self.name_server.respond(lookup, Answer::ServerFailure),
+            Wanted::Ipv4 => Question::Name(name.clone()),
+            Wanted::Records(record_type) => Question::Records { name: name.clone(), record_type },
+        };
+        let id = self.ask(question);
+        self.lookups.push(id, lookup);
+    }
+
+    fn respond(&mut self, id: u64, answer: Answer) {
+        if let Some(lookup) = self.lookups.remove(id) {
+            self.name_server.respond(lookup, answer);
+        }
+    }
+
+    /// Comes before a new question, which must not be lost with a host that is gone already.
+    fn check_host(&mut self) {
+        let Some(host) = &mut self.host else { return };
+        host.probe();
+        if host.is_broken() {
+            self.lose_host();
+        }
+    }
+
     /// Ends all that the last host knew of, as after a restore.
     fn lose_host(&mut self) {
         if self.host.take().is_some() {
             self.flows.take_all().for_each(Flow::reset);
-            for (query, client) in self.lookups.take_all() {
-                self.respond(&query, &client, Answer::Busy);
-            }
+            self.handshakes.clear();
+            self.dialling.take_all().for_each(|syn| self.capture.refuse(&syn));
+            self.lookups.take_all().for_each(|lookup| self.name_server.respond(lookup, Answer::ServerFailure));
         }
     }
 
-    fn ask(&mut self, id: u64, question: Question) {
-        if let Some(host) = &mut self.host {
-            host.probe();
-            if host.is_broken() {
-                self.keep_only(id);
-            }
-        }
+    /// Returns the question's id.
+    fn ask(&mut self, question: Question) -> u64 {
+        let id = self.next_id();
         let asked = Reply::Asked { id, question };
         if let Some(host) = &mut self.host {
             host.queue_reply(&asked);
@@ -226,18 +298,7 @@ impl Network {
             self.unasked.push(asked);
             crate::vsock::knock(NETWORK_PORT);
         }
-    }
-
-    /// Loses the host, but not the lookup or flow `id`, of which that has not heard.
-    fn keep_only(&mut self, id: u64) {
-        let (lookup, flow) = (self.lookups.remove(id), self.flows.remove(id));
-        self.lose_host();
-        lookup.into_iter().for_each(|lookup| self.lookups.push(id, lookup));
-        flow.into_iter().for_each(|flow| self.flows.push(id, flow));
-    }
-
-    fn respond(&self, query: &Query, client: &SocketAddrAny, answer: Answer) {
-        let _ = rustix::net::sendto(&self.name_server, &query.answer(answer), SendFlags::empty(), client);
+        id
     }
 
     fn next_id(&mut self) -> u64 {

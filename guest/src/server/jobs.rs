@@ -32,7 +32,7 @@ impl Server {
             let is_usable = !workdir.is_empty() || resolved.is_dir();
             start.workdir = is_usable.then(|| resolved.into_os_string().into_vec().into());
         }
-        let (id, mut command) = self.launcher.launch(start, &self.workload, &self.poller)?;
+        let (id, mut command) = self.launch(start)?;
         command.job = Some(JobState { label: std::mem::take(&mut spawn.label), followers: Vec::new() });
         self.commands.push(id, command);
         let deadline = spawn.time_limit_ms.and_then(|limit| Instant::now().checked_add(Duration::from_millis(limit)));

@@ -22,8 +22,9 @@ use crate::error::Result;
 use crate::events::{Poller, Source};
 use crate::identity::Identity;
 use crate::launch::Launcher;
-use crate::network::{Network, Trust};
+use crate::network::Network;
 use crate::table::Table;
+use crate::trust::Trust;
 use children::Children;
 use requests::Wait;
 
@@ -129,6 +130,9 @@ impl Server {
             if !self.time_limits.is_empty() {
                 self.enforce_time_limits();
             }
+            if let Ok(network) = &mut self.network {
+                network.expire(&self.poller);
+            }
         }
     }
 
@@ -166,9 +170,12 @@ impl Server {
                 }
             }
             Source::Stdin(id) | Source::Cgroup(id) => self.schedule_command(id),
-            Source::Outbound | Source::NameServer | Source::Verdicts | Source::Flow(_) => {
-                self.notice_network(source, flags)
-            }
+            Source::Outbound
+            | Source::Packets
+            | Source::NameServer
+            | Source::NameStream(_)
+            | Source::Verdicts
+            | Source::Flow(_) => self.notice_network(source, flags),
         }
     }
 

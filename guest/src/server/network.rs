@@ -36,7 +36,9 @@ impl Server {
         let Ok(network) = &mut self.network else { return };
         match source {
             Source::Outbound => network.accept(&self.poller),
+            Source::Packets => network.take_packets(),
             Source::NameServer => network.take_queries(),
+            Source::NameStream(id) => network.take_queries_of_stream(id),
             Source::Flow(flow) => self.schedule(Task::Advance { flow }),
             _ => network.hear_host(flags, &self.poller, |notice| {
                 for (id, client) in self.clients.newest_first() {

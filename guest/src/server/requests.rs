@@ -80,7 +80,9 @@ impl Server {
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),
             Request::Network => Ok(Outcome::Network(Purpose::Verdicts)),
-            Request::Allow { .. } | Request::Refuse { .. } => Err(Error::other("this connection carries no questions")),
+            Request::Allow { .. } | Request::Records { .. } | Request::Refuse { .. } => {
+                Err(Error::other("this connection carries no questions"))
+            }
             Request::Carry { id } => Ok(Outcome::Network(Purpose::Flow(id))),
             Request::Reach { port } => self.reach(port).map(Outcome::Network),
             Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
@@ -174,6 +176,7 @@ impl Server {
             _ => None,
         });
         let deadlines = deadlines.chain(self.time_limits.iter().map(|(_, deadline)| deadline));
+        let deadlines = deadlines.chain(self.network.as_ref().ok().and_then(Network::deadline));
         deadlines.min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
@@ -193,9 +196,14 @@ impl Server {
     }
 
     fn start(&mut self, start: &Start) -> Result<Outcome> {
-        let (id, command) = self.launcher.launch(start, &self.workload, &self.poller)?;
+        let (id, command) = self.launch(start)?;
         self.commands.push(id, command);
         Ok(Outcome::Attach(id))
+    }
+
+    pub(super) fn launch(&mut self, start: &Start) -> Result<(u64, Command)> {
+        let amended = self.trust.amend(start);
+        self.launcher.launch(amended.as_ref().unwrap_or(start), &self.workload, &self.poller)
     }
 
     fn take_over(&mut self, id: u64) -> Result<Outcome> {

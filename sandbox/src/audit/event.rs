@@ -78,6 +78,12 @@ pub enum Event {
         port: Option<u16>,
         reason: Text,
     },
+    UnreplacedPlaceholder {
+        variable: Text,
+        host: Text,
+        port: u16,
+        reason: Text,
+    },
     Rules {
         allow: List,
     },
@@ -212,7 +218,9 @@ impl Event {
             Self::Process { .. } => Budget::Processes,
             Self::Limit { limit: Limit::Memory | Limit::Pids | Limit::Disk, .. } => Budget::GuestLimits,
             Self::Connection { .. } | Self::ConnectionEnd { .. } => Budget::Connections,
-            Self::Denial { .. } | Self::ConnectionFailure { .. } => Budget::Denials,
+            Self::Denial { .. } | Self::ConnectionFailure { .. } | Self::UnreplacedPlaceholder { .. } => {
+                Budget::Denials
+            }
             _ => Budget::Host,
         }
     }

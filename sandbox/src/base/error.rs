@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
 
-use super::{one_line, printable};
+use super::{describe, one_line, printable};
 
 /// The result of all that can fail in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -225,15 +225,6 @@ impl From<cinderbox_rootfs::Error> for Error {
             Kind::Host => ErrorKind::Host,
         };
         Self::new(kind, error.message, error.remedy)
-    }
-}
-
-/// The system's words for `error`, without the number.
-pub(crate) fn describe(error: &io::Error) -> String {
-    let text = error.to_string();
-    match text.rsplit_once(" (os error ") {
-        Some((words, _)) => words[..1].to_lowercase() + &words[1..],
-        None => text,
     }
 }
 

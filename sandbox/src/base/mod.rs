@@ -5,18 +5,14 @@ mod text;
 pub mod text_file;
 pub mod units;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
-pub(crate) use self::error::{Context, describe};
+pub(crate) use cinderbox_relay::{describe, lock};
+
+pub(crate) use self::error::Context;
 pub use self::error::{Error, ErrorKind, Result};
 pub(crate) use self::text::{Tail, one_line, path_from_bytes, to_bytes};
 pub use self::text::{format_size, printable, printable_json};
-
-/// What these locks guard stays consistent if a thread panics.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The time since 1970.
 pub fn now() -> Duration {

@@ -11,8 +11,8 @@ use rustix::process::{Pid, PidfdFlags};
 use super::remote::SUPERVISOR_TIMEOUT;
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::Store;
+use crate::store::spawn::detached;
 use crate::supervisor::wire::PROGRAM_NAME;
-use crate::vm::spawn::detached;
 
 const NAME_THE_PROGRAM: &str = "give Store::with_supervisor the path of the `cinderbox` program";
 

@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::{NETWORK_VERSION, Request};
+use cinderbox_protocol::{self as protocol, NETWORK_VERSION, Request};
 use cinderbox_snapshot::WorkingSet;
 
 pub use self::resolve::{Resolved, Resolver};
@@ -45,6 +45,8 @@ pub struct Spec<'a> {
     pub workspace: Option<WorkspaceSpec<'a>>,
     /// The guest holds something that is wanted after a command has been killed.
     pub outlives_commands: bool,
+    /// A CA, in PEM, that the guest is to trust although it has no secret.
+    pub ca_pem: Option<&'a str>,
 }
 
 pub struct WorkspaceSpec<'a> {
@@ -70,6 +72,7 @@ pub struct Instance {
     pub running_since: Instant,
     hostname: String,
     outlives_commands: bool,
+    trust: Option<protocol::Granted>,
 }
 
 impl Instance {
@@ -105,7 +108,9 @@ impl Instance {
 
         let connection = Connection::new(socket, vm.clone());
         let (hostname, outlives_commands) = (spec.name.unwrap_or(HOSTNAME).into(), spec.outlives_commands);
-        Ok((Arc::new(Self { vm, gateway, audit, workspace, running_since, hostname, outlives_commands }), connection))
+        let trust = spec.ca_pem.map(|pem| protocol::Granted { ca_pem: Some(pem.as_bytes().to_vec().into()) });
+        let instance = Self { vm, gateway, audit, workspace, running_since, hostname, outlives_commands, trust };
+        Ok((Arc::new(instance), connection))
     }
 
     /// Gives the guest the time and fresh randomness, and lets its processes run.
@@ -151,7 +156,7 @@ impl Instance {
     }
 
     fn wake_request(&self) -> Request {
-        wake_request(&self.hostname, self.vm.monitor.limits().pids, self.gateway.granted())
+        wake_request(&self.hostname, self.vm.monitor.limits().pids, self.gateway.granted().or(self.trust.clone()))
     }
 }
 

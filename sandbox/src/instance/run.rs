@@ -56,6 +56,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
                 is_inherited: false,
             }),
             outlives_commands: options.apply,
+            ca_pem: None,
         };
         match Instance::start(store, &kvm, source, spec) {
             Ok((instance, connection)) => break (instance, connection, launched),

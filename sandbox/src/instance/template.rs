@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cinderbox_protocol::Granted;
 use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
 use rustix::mm;
 
-use super::{HOSTNAME, Instance, Spec};
-use crate::agent::{Connection, Process, wake_request};
+use super::{Instance, Spec};
+use crate::agent::{Connection, Process};
 use crate::base::{Context, Error, ErrorKind, Result};
+use crate::network::egress::Ca;
 use crate::store::embedded::INITRAMFS;
 use crate::store::staging::Staging;
 use crate::store::{Store, create_folder, entries, image, link, open_lock, staging};
@@ -37,6 +37,8 @@ pub struct Template<'a> {
     options: &'a Options,
     shape: Shape,
     image_folder: PathBuf,
+    /// Starts with secrets have a template of their own, because adding a CA to the guest's files takes milliseconds.
+    ca: Option<Ca>,
     pub folder: PathBuf,
 }
 
@@ -53,9 +55,11 @@ impl<'a> Template<'a> {
         }
         host::hash_cpu(&mut hasher);
         options.cpu_baseline.hash(&mut hasher);
+        let ca = (!options.grants.secrets.is_empty()).then(|| Ca::open(store)).transpose()?;
+        ca.iter().for_each(|ca| ca.pem().hash(&mut hasher));
         let Shape { cpus, memory, disk } = shape;
         let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
-        Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder })
+        Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder, ca })
     }
 
     /// Whoever builds it holds this.
@@ -100,14 +104,10 @@ impl<'a> Template<'a> {
         self.options.progress("building the template: booting");
         Boot::verify_programs(self.store, self.options)?;
         let boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
-        let (instance, mut connection) = self.start(kvm, Source::Boot(boot))?;
+        let (instance, connection) = self.start(kvm, Source::Boot(boot))?;
 
         self.options.progress("building the template: warming it");
-        // With the CA bundle ready, a start with secrets only appends to it. Not every kernel has a network, so any
-        // answer will do.
-        connection.send(&[wake_request(HOSTNAME, None, Some(Granted { ca_pem: Some(Vec::new().into()) }))])?;
-        connection.frame()?;
-        drop(connection);
+        instance.wake(connection)?;
         let mut programs = Vec::new();
         for argv in PROGRAMS {
             match self.warm(&instance, instance.connect()?, argv) {
@@ -142,7 +142,12 @@ impl<'a> Template<'a> {
     /// A template serves later runs too, so this run's limits and grants do not apply to it.
     fn start(&self, kvm: &File, source: Source) -> Result<(Arc<Instance>, Connection)> {
         let limits = Limits { pids: None, cpu_time: None, ..self.options.limits() };
-        Instance::start(self.store, kvm, source, Spec { limits, ..Spec::default() })
+        Instance::start(
+            self.store,
+            kvm,
+            source,
+            Spec { limits, ca_pem: self.ca.as_ref().map(Ca::pem), ..Spec::default() },
+        )
     }
 
     /// Runs `argv` to its exit status. It may fail, as long as the guest survives it.

@@ -1,7 +1,7 @@
 //! The programs that are embedded in the library, and their copies in the store.
 //!
 //! The monitor is apart so that it holds no code for registries, TLS or HTTP, and so that its addresses can be random
-//! at little cost.
+//! at little cost. The relay is apart so that it can be jailed.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -28,6 +28,12 @@ pub static MONITOR: Embedded = Embedded {
     name: "cinderbox-monitor",
     hash: env!("CINDERBOX_MONITOR_HASH"),
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/monitor")),
+};
+
+pub static RELAY: Embedded = Embedded {
+    name: "cinderbox-relay",
+    hash: env!("CINDERBOX_RELAY_HASH"),
+    bytes: include_bytes!(concat!(env!("OUT_DIR"), "/relay")),
 };
 
 /// The agent, as PID 1.
@@ -73,7 +79,7 @@ impl Embedded {
 
 /// Removes the store's copies that differ from this program's own, so that their next use writes them again.
 pub fn remove_damaged(store: &Store) {
-    for program in [&MONITOR, &INITRAMFS] {
+    for program in [&MONITOR, &RELAY, &INITRAMFS] {
         let path = program.path(store);
         if fs::read(&path).is_ok_and(|copy| copy != program.bytes) {
             let _ = fs::remove_file(path);
@@ -87,7 +93,7 @@ pub fn remove_old(store: &Store) -> Result<usize> {
         let written = path.metadata().and_then(|copy| copy.modified());
         written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(7 * 86_400)))
     };
-    let ours = [&MONITOR, &INITRAMFS].map(|program| program.path(store));
+    let ours = [&MONITOR, &RELAY, &INITRAMFS].map(|program| program.path(store));
     let old = entries(&store.root().join(FOLDER))?.into_iter().filter(|path| !ours.contains(path) && is_old(path));
     Ok(old.filter(|path| fs::remove_file(path).is_ok()).count())
 }

@@ -13,6 +13,7 @@ pub mod registry;
 pub mod sealed;
 pub mod setup;
 pub mod snapshots;
+pub mod spawn;
 pub mod staging;
 
 use std::env;

@@ -123,6 +123,7 @@ impl Supervisor {
             audit: log.transpose()?.map(|log| (Arc::new(Audit::new(log)), lineage)),
             workspace,
             outlives_commands: true,
+            ca_pem: None,
         };
         let (instance, connection) = Instance::start(&store, &kvm, source, spec)?;
         instance.wake(connection)?;

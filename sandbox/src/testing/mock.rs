@@ -6,13 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cinderbox_protocol::{Request, Start};
+use cinderbox_protocol::{Bytes, RecordType, Request, Start};
+pub use cinderbox_relay::probes as egress;
 
 use crate::agent::{Connection, Copied, Files, Job, JobInfo, Process, Transport, copy};
 use crate::audit::{Feed, Log};
 use crate::base::{Context, Result};
 use crate::network::Gateway;
-pub use crate::network::egress::probes as egress;
 use crate::store::Store;
 use crate::types::{Grants, Report};
 use crate::workspace;
@@ -90,4 +90,9 @@ pub fn index_paths(index: &[u8], hash_len: usize) -> Vec<Vec<u8>> {
 /// The header that the host would write for a guest's bundle, and the pack that follows it.
 pub fn bundle_header(mut bundle: &[u8]) -> Option<(String, &[u8])> {
     workspace::bundle::Header::read(&mut bundle).map(|header| (header.render(), bundle))
+}
+
+/// The records that a guest would get of a name server's `reply`.
+pub fn dns_records(reply: &[u8], record_type: RecordType) -> Option<Vec<Bytes>> {
+    crate::network::egress::read_reply(reply, record_type)
 }

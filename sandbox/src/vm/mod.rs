@@ -5,7 +5,6 @@ pub mod host;
 pub mod jail;
 mod monitor;
 mod save;
-pub mod spawn;
 
 use std::fs::File;
 use std::io;

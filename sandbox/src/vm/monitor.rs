@@ -66,7 +66,7 @@ impl Monitor {
         limits: Limits,
         echo: bool,
     ) -> Result<Self> {
-        let (child, socket) = super::spawn::monitor(store).to("start the monitor")?;
+        let (child, socket) = crate::store::embedded::MONITOR.start(store).to("start the monitor")?;
         let pid = Pid::from_child(&child);
         let shared =
             Shared { pid, limits, socket, sending: Mutex::default(), state: Mutex::default(), changed: Condvar::new() };

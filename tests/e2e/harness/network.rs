@@ -46,7 +46,7 @@ fn raise_loopback() {
     assert_eq!(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const up) }, 0);
 }
 
-/// Says that every name under `.test` is 127.0.0.1, and that no other exists.
+/// Says that every name under `.test` is 127.0.0.1 and has the same [`records`], and that no other exists.
 pub struct Resolver(Arc<Mutex<Vec<String>>>);
 
 impl Resolver {
@@ -62,11 +62,15 @@ impl Resolver {
                     at += 1 + len;
                 }
                 let name = labels.join(".");
-                let (exists, wants_ipv4) = (name.ends_with(".test"), query[at + 2] == 1);
+                let (exists, kind) = (name.ends_with(".test") && !name.starts_with("absent."), query[at + 2]);
                 asked.lock().unwrap().push(name);
-                let (code, count) = (if exists { 0x80 } else { 0x83 }, u8::from(exists && wants_ipv4));
-                let record = b"\xc0\x0c\0\x01\0\x01\0\0\0\0\0\x04\x7f\0\0\x01".repeat(count.into());
-                let answer = [&query[..2], &[0x85, code, 0, 1, 0, count, 0, 0, 0, 0], &query[12..at + 5], &record];
+                let record = |kind: u8, data: &Vec<u8>| {
+                    [&[0xc0, 12, 0, kind, 0, 1, 0, 0, 0, 0, 0, data.len().try_into().unwrap()], &data[..]].concat()
+                };
+                let found: Vec<_> = records(kind).iter().filter(|_| exists).map(|data| record(kind, data)).collect();
+                let (code, count) = (if exists { 0x80 } else { 0x83 }, found.len().try_into().unwrap());
+                let (head, additional) = ([0x85, code, 0, 1, 0, count, 0, 0, 0, 1], record(1, &vec![10, 0, 0, 1]));
+                let answer = [&query[..2], &head, &query[12..at + 5], &found.concat(), &additional];
                 socket.send_to(&answer.concat(), client).unwrap();
             }
         });
@@ -79,6 +83,17 @@ impl Resolver {
     }
 }
 
+/// The data for each type of record. The names in it are compressed, and the text does not fit into 512 bytes.
+fn records(kind: u8) -> Vec<Vec<u8>> {
+    match kind {
+        1 => vec![vec![127, 0, 0, 1]],
+        15 => vec![b"\0\x0a\x02mx\xc0\x0c".into()],
+        16 => vec![[&[200], &[b't'; 200][..]].concat(); 4],
+        33 => vec![b"\0\0\0\0\x1b\x58\x02n1\x02db\x04test\0".into()],
+        _ => Vec::new(),
+    }
+}
+
 /// Serves each connection to 127.0.0.1 on a thread, for as long as the process lives.
 pub struct Server {
     connections: Arc<AtomicUsize>,
@@ -87,7 +102,7 @@ pub struct Server {
 impl Server {
     pub fn start(port: u16, serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
         let (listener, serve) = (TcpListener::bind((Ipv4Addr::LOCALHOST, port)).unwrap(), Arc::new(serve));
-        rustix::net::listen(&listener, 1024).unwrap();
+        rustix::net::listen(&listener, 2048).unwrap();
         let server = Self { connections: Arc::default() };
         let connections = Arc::clone(&server.connections);
         thread::spawn(move || {

@@ -1,5 +1,7 @@
 //! What the host reads of a guest's connections: names, SNI and Host, and replies that repeat a secret.
 
+use cinderbox_protocol::RecordType;
+use cinderbox_sandbox::testing::mock::dns_records;
 use cinderbox_sandbox::testing::mock::egress::{hosts_asked_for, mask, parse_target};
 
 use crate::input::Input;
@@ -89,4 +91,24 @@ pub fn masker(bytes: &[u8]) {
     // What is held back says nothing of how a secret begins.
     let reversed: Vec<Vec<u8>> = values.iter().map(|value| value.iter().rev().copied().collect()).collect();
     assert!(mask(&reversed, &chunks).iter().map(Vec::len).eq(given.iter().map(Vec::len)));
+}
+
+/// A guest may choose the name server, through the name that it asks for. What comes of any reply is bounded.
+pub fn dns_reply(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let record_type = input.pick(&[RecordType::Mx, RecordType::Txt, RecordType::Srv]);
+    let numbers = &[1; 6][..if record_type == RecordType::Mx { 2 } else { 6 }];
+    let records = input.list(9, |input| {
+        let data = [numbers, input.pick(&[&b"\0"[..], b"\xc0\x0c", b"\x01b\xc0\x0c"])].concat();
+        [&[0xc0, 12, 0, record_type as u8, 0, 1, 0, 0, 0, 0][..], &vector(2, &data)].concat()
+    });
+    let head = [&b"id\x85\x80\0\x01"[..], &records.len().to_be_bytes()[6..], b"\0\0\0\0\x01a\0\0\0\0\x01"].concat();
+    let mut reply = [head, records.concat()].concat();
+    let damaged = input.damage(&mut reply);
+    let found = dns_records(&reply, record_type);
+    assert!(damaged || found.as_ref().is_some_and(|found| found.len() == records.len()));
+    for found in [found, dns_records(bytes, record_type)].into_iter().flatten() {
+        assert!(found.iter().map(|data| data.len() + 12).sum::<usize>() <= 16 << 10);
+        assert!(record_type == RecordType::Txt || found.iter().all(|data| data.len() <= 261 && data.ends_with(&[0])));
+    }
 }

@@ -25,7 +25,7 @@ mod vsock;
 
 pub use agent::{agent, questions};
 pub use block::block;
-pub use egress::{first_bytes, masker, names};
+pub use egress::{dns_reply, first_bytes, masker, names};
 pub use git::{git_bundle, git_index};
 pub use layers::layers;
 pub use multipart::multipart;

@@ -43,6 +43,11 @@ fn any_first_bytes_get_one_verdict_however_they_are_cut() {
 }
 
 #[test]
+fn any_name_servers_reply_yields_bounded_records() {
+    holds(cinderbox_hostile::dns_reply, 5000);
+}
+
+#[test]
 fn secrets_are_masked_however_a_stream_is_cut() {
     holds(cinderbox_hostile::masker, 5000);
 }

@@ -4,15 +4,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cinderbox_relay::wire::{Interception, Replacement};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::ServerConfig;
-use rustls::pki_types::PrivatePkcs8KeyDer;
 
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::Store;
@@ -45,8 +43,8 @@ impl Ca {
         &self.pem
     }
 
-    /// A TLS server that guests take for `host`.
-    pub fn impersonate(&self, host: &Target) -> Result<Arc<ServerConfig>> {
+    /// Issues a certificate with which guests take the relay for `host`.
+    pub fn intercept(&self, host: &Target, secrets: Vec<Replacement>) -> Result<Interception> {
         let issue = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             let issuer = Issuer::new(own_parameters(), KeyPair::try_from(fs::read(self.folder.join(KEY))?)?);
             let mut leaf = named(CertificateParams::new([host.to_string()])?, "cinderbox interception");
@@ -56,14 +54,8 @@ impl Ca {
             // Strict clients, such as Python 3.13, demand it.
             leaf.use_authority_key_identifier_extension = true;
             let key = KeyPair::generate()?;
-            let chain = vec![leaf.signed_by(&key, &issuer)?.der().clone()];
-            #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and no network is crossed")]
-            let mut config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-                .with_safe_default_protocol_versions()?
-                .with_no_client_auth()
-                .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
-            config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-            Ok(Arc::new(config))
+            let certificate = leaf.signed_by(&key, &issuer)?.der().to_vec().into();
+            Ok(Interception { certificate, key: key.serialize_der().into(), secrets })
         };
         issue().map_err(|error| damaged(&self.folder, error))
     }

@@ -1,45 +1,39 @@
-//! The host's half of a guest's connections: what is allowed, the dial, and the relay.
+//! The host's half of a guest's connections: what is allowed, the dial, and the handover to the relay.
 //!
 //! The futures need a tokio runtime with I/O and time, for which one thread is enough. They are `Send`, and dropping
 //! one closes its connection. The caller bounds how many connections there are.
 
+mod bridge;
 mod ca;
 mod denial;
 mod dial;
-mod forward;
-mod inspect;
-mod mask;
-mod masked;
 mod open;
-pub mod probes;
 mod proxy;
+mod records;
 mod relay;
+mod relay_process;
 mod resolve;
-mod streams;
-mod substitute;
 #[cfg(test)]
 mod tests;
+mod unreplaced;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use tokio::sync::watch;
+use cinderbox_relay::wire::Roots;
+use tokio::sync::{Mutex, watch};
 
-use self::ca::Ca;
+pub(crate) use self::ca::Ca;
 pub(crate) use self::denial::{Cause, Denial};
-use self::dial::Verifier;
 use self::open::Route;
-pub(crate) use self::open::Upstream;
-pub(crate) use self::relay::Outcome;
+pub(crate) use self::records::{Records, read_reply};
+pub(crate) use self::relay::{Outcome, Owner};
+use self::relay_process::RelayProcess;
 use self::resolve::Resolver;
-pub(crate) use self::streams::{Metered, Stream, Traffic};
+pub(crate) use self::unreplaced::Unreplaced;
 use crate::base::Result;
 use crate::store::Store;
 use crate::types::policy::{Name, ProxySettings, Rules, Target};
 use crate::types::{Grants, Rule, Secret};
-
-/// How long a dial, a handshake or the rest of the first bytes may take.
-const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One sandbox's way out. Share it in an `Arc`.
 pub(crate) struct Egress {
@@ -49,7 +43,10 @@ pub(crate) struct Egress {
     proxy_settings: ProxySettings,
     resolver: Resolver,
     /// Loaded on first use, because reading the system's roots takes longer than a whole run.
-    verifier: OnceLock<std::result::Result<Verifier, String>>,
+    roots: OnceLock<Roots>,
+    store: Store,
+    /// Started for the first connection, and again if it has died.
+    relay: Mutex<Option<RelayProcess>>,
 }
 
 impl Egress {
@@ -59,7 +56,17 @@ impl Egress {
         let rules = watch::Sender::new(Rules::new(&grants.allow, &grants.secrets));
         let proxy_settings = grants.proxy_settings.clone().unwrap_or_else(ProxySettings::capture);
         let resolver = Resolver::new(Arc::new(resolve::system));
-        Ok(Self { rules, secrets: grants.secrets.clone(), ca, proxy_settings, resolver, verifier: OnceLock::new() })
+        let (secrets, store) = (Secret::with_one_prefix_each(&grants.secrets), store.clone());
+        Ok(Self {
+            rules,
+            secrets,
+            ca,
+            proxy_settings,
+            resolver,
+            roots: OnceLock::new(),
+            store,
+            relay: Mutex::default(),
+        })
     }
 
     /// Replaces `Grants::allow`, and ends the connections that are no longer allowed. The secrets' hosts stay.
@@ -84,6 +91,15 @@ impl Egress {
     /// The certificate that the guest must trust, as PEM, if there are secrets.
     pub fn ca_pem(&self) -> Option<&str> {
         self.ca.as_ref().map(Ca::pem)
+    }
+
+    /// Ends the relay's process, and with it the connections that are left.
+    pub async fn close(&self) {
+        self.relay.lock().await.take();
+    }
+
+    fn roots(&self) -> &Roots {
+        self.roots.get_or_init(|| dial::load_roots(&self.proxy_settings))
     }
 
     fn secrets_for(&self, route: &Route) -> impl Iterator<Item = &Secret> {

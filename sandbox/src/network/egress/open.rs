@@ -1,26 +1,29 @@
 //! From a target to a connection: the rules, the lookup, the check of the address, and the dial.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use cinderbox_relay::{Proxy, Stream, TIMEOUT, Verifier};
+
+use super::bridge::Bridge;
 use super::denial::Cause;
-use super::dial::{self, Verifier};
-use super::proxy::Proxy;
-use super::{Denial, Egress, Stream, TIMEOUT, Target, Traffic};
+use super::{Denial, Egress, Target, dial, proxy};
+use crate::base::describe;
 use crate::types::policy::Rules;
 
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 /// Behind a proxy, the host's own resolver often knows no outside name, or never answers.
-const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(1);
+pub(super) const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(1);
 
 /// A connection that was allowed and dialled.
 pub(crate) struct Upstream {
-    pub(super) stream: Box<dyn Stream>,
+    pub(super) socket: OwnedFd,
     pub(super) route: Route,
-    /// Set if `stream` still ends at this proxy. Most proxies tunnel nothing to port 80, and want each request.
+    /// Set if `socket` still ends at this proxy. Most proxies tunnel nothing to port 80, and want each request.
     pub(super) proxy: Option<Proxy>,
-    pub(super) traffic: Arc<Traffic>,
+    /// Set if `socket` leads to a proxy that is spoken to in TLS.
+    pub(super) bridge: Option<Bridge>,
 }
 
 #[derive(Clone)]
@@ -29,13 +32,6 @@ pub(super) struct Route {
     pub port: u16,
     /// What a name was resolved to and dialled at.
     pub address: Option<IpAddr>,
-}
-
-impl Upstream {
-    /// The counts, for whoever may drop the relay before it ends.
-    pub fn traffic(&self) -> Arc<Traffic> {
-        self.traffic.clone()
-    }
 }
 
 impl Route {
@@ -71,7 +67,7 @@ impl Egress {
             // To a proxy, these would mean its own machine.
             Target::Name(name) if name.is_loopback() => None,
             Target::Address(address) if address.is_loopback() => None,
-            target => Proxy::choose(&self.proxy_settings, target, port).map_err(Cause::Failed)?,
+            target => proxy::choose(&self.proxy_settings, target, port).map_err(Cause::Failed)?,
         };
         if let Some(proxy) = proxy {
             return self.dial_through(proxy, route).await;
@@ -81,7 +77,7 @@ impl Egress {
         let addresses = if is_looked_up { self.dialable(&found, port)? } else { found };
         let stream = dial::connect(&addresses, port).await.map_err(Cause::Failed)?;
         route.address = stream.peer_addr().ok().map(|peer| peer.ip()).filter(|_| is_looked_up);
-        Ok(Upstream { stream: Box::new(stream), route, proxy: None, traffic: Arc::default() })
+        Ok(Upstream { socket: stream.into_std().map_err(broken)?.into(), route, proxy: None, bridge: None })
     }
 
     async fn dial_through(&self, proxy: Proxy, route: Route) -> Result<Upstream, Cause> {
@@ -89,20 +85,20 @@ impl Egress {
         if let Ok(found) = self.addresses(&route.target, LOOKUP_TIMEOUT_BEHIND_PROXY).await {
             self.dialable(&found, route.port)?;
         }
-        let reach = async {
-            let stream = dial::connect(&self.addresses(&proxy.host, LOOKUP_TIMEOUT).await?, proxy.port).await?;
-            match proxy.has_tls {
-                true => self.verifier()?.connect(&proxy.host, stream).await,
-                false => Ok(Box::new(stream) as Box<dyn Stream>),
-            }
-        };
         let failed = |words| Cause::Failed(format!("the proxy {}: {words}", proxy.host.with_port(proxy.port)));
-        let mut stream = reach.await.map_err(failed)?;
+        let addresses = self.addresses(&proxy.host, LOOKUP_TIMEOUT).await.map_err(failed)?;
+        let mut stream = dial::connect(&addresses, proxy.port).await.map_err(failed)?;
         let tunnels = route.port != 80 || self.secrets_for(&route).next().is_some();
-        if tunnels {
-            proxy.tunnel(&mut stream, &route.target, route.port).await.map_err(Cause::Failed)?;
-        }
-        Ok(Upstream { stream, route, proxy: (!tunnels).then_some(proxy), traffic: Arc::default() })
+        let (socket, bridge) = if proxy.has_tls {
+            let verifier = Verifier::new(self.roots()).map_err(failed)?;
+            let (mut stream, _) = verifier.connect(&proxy.host, stream, false).await.map_err(failed)?;
+            tunnel_if(tunnels, &proxy, &mut stream, &route).await?;
+            Bridge::to(stream).map(|(socket, bridge)| (socket, Some(bridge))).map_err(broken)?
+        } else {
+            tunnel_if(tunnels, &proxy, &mut stream, &route).await?;
+            (stream.into_std().map_err(broken)?.into(), None)
+        };
+        Ok(Upstream { socket, route, proxy: (!tunnels).then_some(proxy), bridge })
     }
 
     /// Never none.
@@ -118,8 +114,12 @@ impl Egress {
         let addresses = self.rules.borrow().dialable(found, port);
         if addresses.is_empty() { Err(Cause::Special(found[0].to_canonical())) } else { Ok(addresses) }
     }
+}
 
-    pub(super) fn verifier(&self) -> Result<&Verifier, String> {
-        self.verifier.get_or_init(|| Verifier::load(&self.proxy_settings)).as_ref().map_err(Clone::clone)
-    }
+async fn tunnel_if(tunnels: bool, proxy: &Proxy, stream: &mut impl Stream, route: &Route) -> Result<(), Cause> {
+    if tunnels { proxy.tunnel(stream, &route.target, route.port).await.map_err(Cause::Failed) } else { Ok(()) }
+}
+
+fn broken(error: std::io::Error) -> Cause {
+    Cause::Failed(describe(&error))
 }

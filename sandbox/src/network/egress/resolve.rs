@@ -25,18 +25,28 @@ impl Resolver {
     }
 
     pub async fn resolve(&self, name: &Name, timeout: Duration) -> Result<Vec<IpAddr>, String> {
+        let (lookup, name) = (self.lookup.clone(), name.clone());
+        let addresses = self.run(move || lookup(&name), timeout).await?;
+        if addresses.is_empty() { Err("it has no address".into()) } else { Ok(addresses) }
+    }
+
+    /// Runs a `lookup` that blocks, when its turn has come.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        lookup: impl FnOnce() -> io::Result<T> + Send + 'static,
+        timeout: Duration,
+    ) -> Result<T, String> {
         let work = async {
             let turn = self.turns.clone().acquire_owned().await.map_err(io::Error::other)?;
-            let ((answer, answered), lookup, name) = (oneshot::channel(), self.lookup.clone(), name.clone());
+            let (answer, answered) = oneshot::channel();
             // A lookup cannot be cancelled, and a runtime would wait for one in its own pool when it ends.
             std::thread::Builder::new().name("lookup".into()).spawn(move || {
-                let _ = answer.send(lookup(&name));
+                let _ = answer.send(lookup());
                 drop(turn);
             })?;
             answered.await.map_err(io::Error::other)?
         };
         match tokio::time::timeout(timeout, work).await {
-            Ok(Ok(addresses)) if addresses.is_empty() => Err("it has no address".into()),
             Ok(result) => result.map_err(|error| describe(&error)),
             Err(_) => Err("the host's resolver does not answer".into()),
         }

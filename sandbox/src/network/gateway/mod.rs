@@ -3,7 +3,6 @@
 //! Its thread and runtime start when the guest first knocks, or at once if a port is published.
 
 mod connections;
-mod guest_end;
 mod notices;
 mod questions;
 
@@ -13,29 +12,18 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use cinderbox_protocol::{Granted, TRUST_BUNDLE};
+use cinderbox_protocol::{Granted, TRUST_BUNDLE, TRUST_VARIABLES};
 use tokio::sync::watch;
 
 use crate::agent::{Dialler, Notice};
 use crate::audit::{Event, Log, Text};
 use crate::base::{Context, Error, Result, lock, now, one_line};
-use crate::network::egress::{Denial, Egress};
+use crate::network::egress::{Denial, Egress, Unreplaced};
 use crate::store::Store;
 use crate::types::{Grants, NetworkDenial, Port, Rule};
 
 /// How long what a guest has sent gets to leave it when its run ends, and then to leave the host.
 pub const DRAIN_TIME: Duration = Duration::from_secs(1);
-
-/// OpenSSL, Go and Ruby read the first. The others are for clients that bring a bundle of their own.
-const TRUST_VARIABLES: [&str; 7] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "CARGO_HTTP_CAINFO",
-    "NODE_EXTRA_CA_CERTS",
-];
 
 pub struct Gateway {
     store: Store,
@@ -78,7 +66,8 @@ impl Gateway {
         if state.is_finished {
             return;
         }
-        let (stop, stopping) = watch::channel(false);
+        let stop = watch::Sender::new(false);
+        let stopping = stop.clone();
         let (gateway, listeners) = (Arc::clone(&self), std::mem::take(&mut state.listeners));
         let started = state.egress(&self.store).and_then(|egress| {
             let serve = move || questions::serve(&gateway, egress, dialler, listeners, stopping);
@@ -158,6 +147,13 @@ impl Gateway {
         let mut notices = lock(&self.notices);
         notices.add_recent(now(), denial.redacted());
         notices.add(Notice { host: denial.target.to_string(), text: denial.to_string() })
+    }
+
+    /// The same for a warning.
+    fn warn(&self, unreplaced: &Unreplaced) -> u64 {
+        self.note(|| unreplaced.event());
+        let host = format!("{}@{}", unreplaced.variable, unreplaced.target);
+        lock(&self.notices).add(Notice { host, text: unreplaced.to_string() })
     }
 
     fn fail(&self, cause: &str) {

@@ -6,21 +6,25 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use cinderbox_protocol::frame::{self, HEADER_LEN, Kind};
-use cinderbox_protocol::{MAX_QUESTION, Question, Reply, Request};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use cinderbox_protocol::{MAX_QUESTION, Question, RecordType, Reply, Request};
+use cinderbox_relay::wire::{receive, send};
+use rustix::process::{Resource, Rlimit};
+use tokio::io::{AsyncRead, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{DRAIN_TIME, Gateway};
 use crate::agent::{Dialler, describe_symptom, unexpected};
 use crate::audit::{Event, Text};
 use crate::base::describe;
-use crate::network::egress::{Cause, Denial, Egress};
+use crate::network::egress::{Cause, Denial, Egress, Records};
 use crate::types::policy::{Name, Target};
 
-const MAX_OUTBOUND: u32 = 256;
+const MAX_OUTBOUND: u32 = 1024;
+/// Each takes three descriptors, so more could exceed the usual soft limit of a process.
+const FEW_OUTBOUND: u32 = 64;
+const MAX_LOOKUPS: u32 = 256;
 /// Further clients of the published ports wait.
 const MAX_INBOUND: u32 = 128;
 
@@ -28,10 +32,11 @@ const MAX_INBOUND: u32 = 128;
 pub struct Session {
     pub gateway: Arc<Gateway>,
     pub egress: Arc<Egress>,
-    pub stopping: watch::Receiver<bool>,
+    stopping: watch::Sender<bool>,
     pub inbound: Arc<Semaphore>,
     pub connections_logged: AtomicU64,
     outbound: Arc<Semaphore>,
+    lookups: Arc<Semaphore>,
     dialler: Dialler,
     verdicts: Mutex<OwnedWriteHalf>,
 }
@@ -42,7 +47,7 @@ pub fn serve(
     egress: Arc<Egress>,
     dialler: Dialler,
     listeners: Vec<(TcpListener, u16)>,
-    stopping: watch::Receiver<bool>,
+    stopping: watch::Sender<bool>,
 ) {
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build() {
         Ok(runtime) => runtime,
@@ -50,18 +55,35 @@ pub fn serve(
     };
     let outcome = runtime.block_on(async {
         let (questions, verdicts) = connect(&dialler, &Request::Network).await?.into_split();
-        let [outbound, inbound] = [MAX_OUTBOUND, MAX_INBOUND].map(|count| Arc::new(Semaphore::new(count as usize)));
+        let [outbound, inbound, lookups] =
+            [MAX_OUTBOUND, MAX_INBOUND, MAX_LOOKUPS].map(|count| Arc::new(Semaphore::new(count as usize)));
         let (gateway, verdicts, connections_logged) = (Arc::clone(gateway), Mutex::new(verdicts), AtomicU64::new(0));
-        let session =
-            Arc::new(Session { gateway, egress, stopping, inbound, connections_logged, outbound, dialler, verdicts });
+        let session = Arc::new(Session {
+            gateway,
+            egress,
+            stopping,
+            inbound,
+            connections_logged,
+            outbound,
+            lookups,
+            dialler,
+            verdicts,
+        });
         for (listener, port) in listeners {
             tokio::spawn(Arc::clone(&session).publish(tokio::net::TcpListener::from_std(listener)?, port));
         }
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             () = session.wind_down() => Ok(()),
-            Err(symptom) = session.answer(BufReader::new(questions)) => Err(symptom),
-        }
+            Err(symptom) = session.answer(BufReader::new(questions)) => {
+                // Only the relay knows how many bytes the open connections have carried.
+                session.stopping.send_replace(true);
+                session.wind_down().await;
+                Err(symptom)
+            }
+        };
+        session.egress.close().await;
+        outcome
     });
     // This drops the connections, and does not wait for a lookup.
     runtime.shutdown_background();
@@ -78,7 +100,7 @@ pub fn serve(
 impl Session {
     async fn answer(self: &Arc<Self>, mut questions: impl AsyncRead + Unpin) -> io::Result<Infallible> {
         loop {
-            let (id, question) = match receive(&mut questions).await? {
+            let (id, question) = match receive(&mut questions, MAX_QUESTION).await? {
                 Reply::Asked { id, question } => (id, question),
                 other => return Err(unexpected(&other)),
             };
@@ -88,7 +110,24 @@ impl Session {
                     Ok(name) => self.refuse(id, Some(&Denial::of_name(name))).await,
                     Err(problem) => self.refuse_nonsense(id, &text, None, problem).await,
                 },
+                Question::Records { name: text, record_type } => {
+                    match (Name::new(&text), Arc::clone(&self.lookups).try_acquire_owned()) {
+                        (Ok(name), _) if let Some(records) = self.egress.without_lookup(&name) => {
+                            self.tell_records(id, name, records).await
+                        }
+                        (Ok(name), Ok(place)) => {
+                            drop(tokio::spawn(Arc::clone(self).look_up(id, name, record_type, place)))
+                        }
+                        (Ok(name), Err(_)) => self.tell_records(id, name, Records::Failed).await,
+                        (Err(problem), _) => self.refuse_nonsense(id, &text, None, problem).await,
+                    }
+                }
                 Question::Connect { host, port } => {
+                    if self.outbound.available_permits() == (MAX_OUTBOUND - FEW_OUTBOUND) as usize {
+                        let files = rustix::process::getrlimit(Resource::Nofile);
+                        let _ =
+                            rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+                    }
                     match (Target::new(&host), Arc::clone(&self.outbound).try_acquire_owned()) {
                         (Ok(target), Ok(place)) => drop(tokio::spawn(Arc::clone(self).carry(id, target, port, place))),
                         (Ok(target), Err(_)) => {
@@ -104,16 +143,31 @@ impl Session {
         }
     }
 
+    async fn look_up(self: Arc<Self>, id: u64, name: Name, record_type: RecordType, _place: OwnedSemaphorePermit) {
+        let records = self.egress.look_up(name.clone(), record_type).await;
+        self.tell_records(id, name, records).await;
+    }
+
+    async fn tell_records(&self, id: u64, name: Name, records: Records) {
+        match records {
+            Records::Found(records) => self.tell(&Request::Records { id, records: Some(records) }).await,
+            Records::Failed => self.tell(&Request::Records { id, records: None }).await,
+            Records::NoSuchName => self.refuse(id, None).await,
+            Records::Denied => self.refuse(id, Some(&Denial::of_name(name))).await,
+        }
+    }
+
     /// Returns once the gateway is finished, and its connections have ended or had their time.
     async fn wind_down(&self) {
         self.stopped().await;
         let all =
             async { (self.outbound.acquire_many(MAX_OUTBOUND).await, self.inbound.acquire_many(MAX_INBOUND).await) };
-        let _ = tokio::time::timeout(DRAIN_TIME, all).await;
+        // The relay gets a moment more, to report on those that it has to cut.
+        let _ = tokio::time::timeout(DRAIN_TIME + DRAIN_TIME / 4, all).await;
     }
 
     pub async fn stopped(&self) {
-        let _ = self.stopping.clone().wait_for(|is_stopping| *is_stopping).await;
+        let _ = self.stopping.subscribe().wait_for(|is_stopping| *is_stopping).await;
     }
 
     pub async fn refuse(&self, id: u64, denial: Option<&Denial>) {
@@ -127,7 +181,7 @@ impl Session {
     }
 
     /// A guest that does not read holds up only its own questions.
-    async fn tell(&self, verdict: &Request) {
+    pub async fn tell(&self, verdict: &Request) {
         let _ = send(&mut *self.verdicts.lock().await, verdict).await;
     }
 
@@ -135,7 +189,7 @@ impl Session {
     pub async fn join(&self, request: &Request) -> io::Result<UnixStream> {
         let joined = async {
             let mut socket = connect(&self.dialler, request).await?;
-            match receive(&mut socket).await? {
+            match receive(&mut socket, MAX_QUESTION).await? {
                 Reply::Done => Ok(socket),
                 other => Err(unexpected(&other)),
             }
@@ -149,20 +203,4 @@ async fn connect(dialler: &Dialler, request: &Request) -> io::Result<UnixStream>
     socket.set_nonblocking(true)?;
     let mut socket = UnixStream::from_std(socket)?;
     send(&mut socket, request).await.map(|()| socket)
-}
-
-async fn send(to: &mut (impl AsyncWrite + Unpin), request: &Request) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    frame::encode(request, &mut bytes);
-    to.write_all(&bytes).await
-}
-
-/// Reads nothing beyond the one frame.
-async fn receive(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Reply> {
-    let (mut header, mut payload) = ([0; HEADER_LEN], [0; MAX_QUESTION]);
-    from.read_exact(&mut header).await?;
-    match frame::parse_header(header, MAX_QUESTION)? {
-        (Kind::Message, len) => from.read_exact(&mut payload[..len]).await.and_then(|_| frame::decode(&payload[..len])),
-        (kind, _) => Err(unexpected(&kind)),
-    }
 }

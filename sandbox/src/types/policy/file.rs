@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeString, DeTable, DeValue};
 
 use super::{Grants, Secret, quoted};
 use crate::base::{Context, Error, Result, text_file, units};
 use crate::types::Options;
 
 const KEYS: &str = "allow, secrets, ports, workspace, cpus, memory, disk, pids, cpu-time and timeout";
+const MAX_MISTAKES_SHOWN: usize = 100;
 
 /// The grants and limits of a policy file. The limits mean what those of [`Options`] do.
 #[derive(Clone, Debug, Default)]
@@ -34,8 +35,9 @@ pub struct Policy {
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-/// An error, and its offset in the file.
-type Located<T> = std::result::Result<T, (usize, Error)>;
+/// Each with its offset in the file.
+type Mistakes = Vec<(usize, Error)>;
+type Located<T> = std::result::Result<T, Mistakes>;
 
 impl Policy {
     /// Reads a file. Its secrets take their values from this process's environment, and a relative workspace starts
@@ -46,10 +48,7 @@ impl Policy {
         let absolute = std::path::absolute(path).on("find", path)?;
         // A comment may be in any encoding. A value that is not UTF-8 is refused where it is read.
         let text = String::from_utf8_lossy(&bytes);
-        Self::parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|(offset, error)| {
-            let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-            error.prefixed(format_args!("{}, line {line}", path.display()))
-        })
+        Self::parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|mistakes| summarize(mistakes, path, &text))
     }
 
     /// Adds the grants to those of `options`, and sets the limits that it leaves unset. `timeout` is left to the caller.
@@ -68,36 +67,67 @@ impl Policy {
     }
 
     fn parse(text: &str, folder: &Path) -> Located<Self> {
-        let table = DeTable::parse(text).map_err(|error| {
+        let (table, errors) = DeTable::parse_recoverable(text);
+        let mut mistakes: Mistakes = Vec::new();
+        for error in errors.iter().take(10 * MAX_MISTAKES_SHOWN) {
             let offset = error.span().map_or(0, |span| span.start);
-            (offset, Error::invalid(format!("it is not TOML: {}", error.message()), syntax_remedy(text, offset)))
-        })?;
+            mistakes.push((
+                offset,
+                Error::invalid(format!("it is not TOML: {}", error.message()), syntax_remedy(text, offset)),
+            ));
+        }
         let mut entries: Vec<_> = table.get_ref().iter().collect();
         entries.sort_by_key(|(key, _)| key.span().start);
         let mut policy = Self::default();
         for (key, value) in entries {
-            match key.get_ref().as_ref() {
-                "allow" => policy.grants.allow = list(value, str::parse)?,
-                "secrets" => policy.grants.secrets = list(value, Secret::from_env)?,
-                "ports" => policy.grants.ports = list(value, str::parse)?,
-                "workspace" => policy.grants.workspace = Some(one(value, |path| workspace(folder, path))?),
-                "cpus" => policy.cpus = Some(one(value, |text| count(text, 32))?),
-                "memory" => policy.memory = Some(one(value, |text| quantity(text, units::size))?),
-                "disk" => policy.disk = Some(one(value, |text| quantity(text, units::size))?),
-                "pids" => policy.pids = Some(one(value, |text| count(text, u32::MAX))?),
-                "cpu-time" | "cpu_time" if policy.cpu_time.is_some() => {
-                    return Err((key.span().start, Error::invalid("cpu-time is given twice", "remove one")));
-                }
-                "cpu-time" | "cpu_time" => policy.cpu_time = Some(one(value, |text| quantity(text, units::duration))?),
-                "timeout" => policy.timeout = Some(one(value, |text| quantity(text, units::duration))?),
-                other => {
-                    let remedy = format!("the keys are {KEYS}, with no [table] above them");
-                    return Err((key.span().start, Error::invalid(format!("unknown key {}", quoted(other)), remedy)));
-                }
+            mistakes.extend(policy.set(key, value, folder).err().unwrap_or_default());
+        }
+        if mistakes.is_empty() { Ok(policy) } else { Err(mistakes) }
+    }
+
+    fn set(&mut self, key: &Spanned<DeString<'_>>, value: &Value<'_>, folder: &Path) -> Located<()> {
+        match key.get_ref().as_ref() {
+            "allow" => self.grants.allow = list(value, |rule| one(rule, str::parse))?,
+            "secrets" => self.grants.secrets = list(value, secret)?,
+            "ports" => self.grants.ports = list(value, |port| one(port, str::parse))?,
+            "workspace" => self.grants.workspace = Some(one(value, |path| workspace(folder, path))?),
+            "cpus" => self.cpus = Some(one(value, |text| count(text, 32))?),
+            "memory" => self.memory = Some(one(value, |text| quantity(text, units::size))?),
+            "disk" => self.disk = Some(one(value, |text| quantity(text, units::size))?),
+            "pids" => self.pids = Some(one(value, |text| count(text, u32::MAX))?),
+            "cpu-time" | "cpu_time" if self.cpu_time.is_some() => {
+                return Err(mistake(key, "cpu-time is given twice", "remove one"));
+            }
+            "cpu-time" | "cpu_time" => self.cpu_time = Some(one(value, |text| quantity(text, units::duration))?),
+            "timeout" => self.timeout = Some(one(value, |text| quantity(text, units::duration))?),
+            other => {
+                let remedy = format!("the keys are {KEYS}, with no [table] above them");
+                return Err(mistake(key, &format!("unknown key {}", quoted(other)), &remedy));
             }
         }
-        Ok(policy)
+        Ok(())
     }
+}
+
+fn mistake<T>(place: &Spanned<T>, message: &str, remedy: &str) -> Mistakes {
+    vec![(place.span().start, Error::invalid(message, remedy))]
+}
+
+/// One error that names every bad line, and has each remedy once.
+fn summarize(mut mistakes: Mistakes, path: &Path, text: &str) -> Error {
+    let starts: Vec<_> = text.match_indices('\n').map(|(at, _)| at + 1).collect();
+    let line = |offset: usize| 1 + starts.partition_point(|start| *start <= offset);
+    // What follows bad syntax on a line is only its consequence.
+    let is_syntax = |error: &Error| error.message().starts_with("it is not TOML");
+    mistakes.sort_by_key(|(offset, _)| line(*offset));
+    mistakes.dedup_by(|later, first| line(later.0) == line(first.0) && is_syntax(&first.1));
+    let (mut messages, mut remedies) = (Vec::new(), Vec::new());
+    for (offset, error) in mistakes.iter().take(MAX_MISTAKES_SHOWN) {
+        messages.push(format!("{}, line {}: {}", path.display(), line(*offset), error.message()));
+        remedies.extend(error.remedy().filter(|remedy| !remedies.contains(remedy)));
+    }
+    messages.extend((mistakes.len() > MAX_MISTAKES_SHOWN).then(|| "further mistakes are not shown".into()));
+    Error::invalid(messages.join("\n"), remedies.join("\n"))
 }
 
 fn syntax_remedy(text: &str, offset: usize) -> &'static str {
@@ -120,15 +150,38 @@ fn one<T>(value: &Value<'_>, read: impl Fn(&str) -> Result<T>) -> Located<T> {
         DeValue::Float(number) => read(number.as_str()),
         other => Err(Error::invalid(format!("unexpected {}", other.type_str()), "write a string or a number")),
     };
-    result.map_err(|error| (value.span().start, error))
+    result.map_err(|error| vec![(value.span().start, error)])
 }
 
 /// One item needs no brackets.
-fn list<T>(value: &Value<'_>, read: impl Fn(&str) -> Result<T>) -> Located<Vec<T>> {
-    match value.get_ref() {
-        DeValue::Array(items) => items.iter().map(|item| one(item, &read)).collect(),
-        _ => Ok(vec![one(value, read)?]),
+fn list<T>(value: &Value<'_>, read: impl Fn(&Value<'_>) -> Located<T>) -> Located<Vec<T>> {
+    let DeValue::Array(items) = value.get_ref() else { return Ok(vec![read(value)?]) };
+    let mut mistakes = Mistakes::new();
+    let good = items.iter().filter_map(|item| read(item).map_err(|more| mistakes.extend(more)).ok()).collect();
+    if mistakes.is_empty() { Ok(good) } else { Err(mistakes) }
+}
+
+/// `VAR@HOST`, or a table that has the same under `secret`, beside its options.
+fn secret(value: &Value<'_>) -> Located<Secret> {
+    const EXAMPLE: &str =
+        "write { secret = \"VAR@HOST\", query = true, prefix = \"sk-\" }, where the last two are optional";
+    let DeValue::Table(table) = value.get_ref() else { return one(value, Secret::from_env) };
+    let grant = table.get("secret").ok_or_else(|| mistake(value, "the table names no secret", EXAMPLE))?;
+    let mut secret = one(grant, Secret::from_env)?;
+    for (key, value) in table {
+        match (key.get_ref().as_ref(), value.get_ref()) {
+            ("secret", _) => {}
+            ("query", DeValue::Boolean(in_query)) => secret.set_in_query(*in_query),
+            ("prefix", DeValue::String(prefix)) => {
+                secret.set_prefix(prefix).map_err(|error| vec![(value.span().start, error)])?
+            }
+            (name @ ("query" | "prefix"), other) => {
+                return Err(mistake(value, &format!("unexpected {} for {name}", other.type_str()), EXAMPLE));
+            }
+            (other, _) => return Err(mistake(key, &format!("unknown key {} in a secret", quoted(other)), EXAMPLE)),
+        }
     }
+    Ok(secret)
 }
 
 fn quantity<T>(text: &str, read: fn(&str) -> std::result::Result<T, String>) -> Result<T> {

@@ -7,12 +7,13 @@ mod proxy_settings;
 mod rule;
 mod rules;
 mod secret;
-mod target;
 #[cfg(test)]
 mod tests;
 
 use std::path::PathBuf;
 
+use cinderbox_relay::target::{self, port_number};
+pub(crate) use cinderbox_relay::target::{Name, Target};
 use minicbor::{Decode, Encode};
 use serde::Serialize;
 
@@ -23,7 +24,6 @@ pub use self::rule::Rule;
 pub(crate) use self::rules::Rules;
 pub use self::secret::Secret;
 pub(crate) use self::secret::keeping_placeholders;
-pub(crate) use self::target::{Name, Target};
 
 /// What a sandbox may reach. `Grants::default()` is nothing.
 ///
@@ -113,9 +113,4 @@ use encode_as_text;
 /// A user's text as part of a message.
 fn quoted(text: &str) -> String {
     format!("{:?}", &text[..text.floor_char_boundary(100)])
-}
-
-/// Digits alone, because `parse` would take a sign too.
-fn port_number(text: &str) -> Option<u16> {
-    text.parse().ok().filter(|port| *port > 0 && text.bytes().all(|byte| byte.is_ascii_digit()))
 }

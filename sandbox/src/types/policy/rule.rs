@@ -11,8 +11,9 @@ use crate::base::{Error, Result};
 
 /// Hosts and ports that a guest may connect to.
 ///
-/// It is written `HOST[:PORT]`. The host is a name, `*.` and a name, an address, a CIDR range, or `*` for any public
-/// host. The port is a number or `*`; without one, the rule is for 80 and 443.
+/// It is written `HOST[:PORT]`. The host is a name, `*.` and a name for all below it, `.` and a name for both, an
+/// address, a CIDR range, or `*` for any public host. The port is a number or `*`; without one, the rule is for 80
+/// and 443.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rule {
     pub(super) hosts: Hosts,
@@ -25,6 +26,8 @@ pub(super) enum Hosts {
     Name(Name),
     /// Names at any depth below this one, and not itself.
     Below(Name),
+    /// This name, and those below it.
+    Domain(Name),
     Range(IpNet),
 }
 
@@ -77,13 +80,16 @@ const NO_PATH: &str = "a rule is for a whole host, so leave out the URL's path";
 /// A URL stands for its host and port. One with a path is refused, because the rule would grant more than it says.
 fn without_scheme(text: &str) -> Parsed<(&str, Ports)> {
     let Some((scheme, rest)) = text.split_once("://") else { return Ok((text, Ports::Web)) };
-    let port = match scheme.to_ascii_lowercase().as_str() {
-        "https" | "wss" => 443,
-        "http" | "ws" => 80,
+    let ports = match scheme.to_ascii_lowercase().as_str() {
+        "https" | "wss" => Ports::One(443),
+        "http" | "ws" => Ports::One(80),
+        "ssh" => Ports::One(22),
+        "*" => Ports::Web,
+        "tcp" if split_port(rest).1.is_some() => Ports::Web,
         _ => return Err("it is a URL; give only its host and port".into()),
     };
-    let rest = rest.strip_suffix('/').unwrap_or(rest);
-    if rest.contains(['/', '?', '#']) { Err(NO_PATH.into()) } else { Ok((rest, Ports::One(port))) }
+    let rest = ["/", "/*", "/**"].iter().find_map(|any_path| rest.strip_suffix(any_path)).unwrap_or(rest);
+    if rest.contains(['/', '?', '#']) { Err(NO_PATH.into()) } else { Ok((rest, ports)) }
 }
 
 /// The last colon of a bare IPv6 address is part of it.
@@ -97,6 +103,8 @@ fn split_port(text: &str) -> (&str, Option<&str>) {
 }
 
 fn parse_hosts(text: &str) -> Parsed<Hosts> {
+    // Some tools keep one star for one label, and write two for any depth.
+    let text = text.strip_prefix('*').filter(|rest| rest.starts_with('*')).unwrap_or(text);
     if text == "*" {
         return Ok(Hosts::Public);
     }
@@ -109,8 +117,11 @@ fn parse_hosts(text: &str) -> Parsed<Hosts> {
     if let Some(parent) = text.strip_prefix("*.").filter(|parent| !parent.contains('*')) {
         return Ok(Hosts::Below(Name::new(parent)?));
     }
-    if text.contains('*') || text.starts_with('.') {
+    if text.contains('*') {
         return Err("a wildcard is written *. at the start of a name".into());
+    }
+    if let Some(domain) = text.strip_prefix('.') {
+        return Ok(Hosts::Domain(Name::new(domain)?));
     }
     if text.contains('/') {
         return parse_range(&text.replace(['[', ']'], "")).map(Hosts::Range);
@@ -141,6 +152,7 @@ impl Display for Rule {
             Hosts::Public => "*".into(),
             Hosts::Name(name) => name.to_string(),
             Hosts::Below(name) => format!("*.{name}"),
+            Hosts::Domain(name) => format!(".{name}"),
             Hosts::Range(range) if range.prefix_len() == range.max_prefix_len() => range.addr().to_string(),
             Hosts::Range(range) => range.to_string(),
         };

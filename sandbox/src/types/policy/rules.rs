@@ -24,6 +24,12 @@ impl Rules {
         self.0.iter().any(|rule| rule.hosts.cover(&wanted, &[]))
     }
 
+    /// Whether a rule other than `*` allows `name`.
+    pub fn name_domain_of(&self, name: &Name) -> bool {
+        let wanted = Hosts::Name(name.clone());
+        self.0.iter().any(|rule| rule.hosts != Hosts::Public && rule.hosts.cover(&wanted, &[]))
+    }
+
     pub fn allow(&self, target: &Target, port: u16) -> bool {
         match target {
             Target::Name(name) => self.cover(&Hosts::Name(name.clone()), port, &[]),
@@ -85,9 +91,12 @@ impl Hosts {
                 name.as_str() == LOCALHOST && Rules::LOOPBACK.map(IpNet::from).contains(range)
             }
             (_, Self::Name(name)) if name.is_loopback() => false,
-            (Self::Public, Self::Name(_) | Self::Below(_)) => true,
+            (Self::Public, Self::Name(_) | Self::Below(_) | Self::Domain(_)) => true,
             (Self::Public, Self::Range(range)) => !is_inside(range),
-            (Self::Below(parent), Self::Name(name) | Self::Below(name)) => name.is_below(parent),
+            (Self::Domain(parent), Self::Name(name) | Self::Below(name)) if name == parent => true,
+            (Self::Below(parent) | Self::Domain(parent), Self::Name(name) | Self::Below(name) | Self::Domain(name)) => {
+                name.is_below(parent)
+            }
             (Self::Range(wide), Self::Range(range)) => wide.contains(range) && (is_special(*wide) || !is_inside(range)),
             _ => false,
         }

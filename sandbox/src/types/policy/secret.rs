@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 
+use cinderbox_relay::wire::{PLACEHOLDER_DIGITS, PLACEHOLDER_STEM, Replacement};
 use minicbor::{Decode, Encode};
 use ring::digest::{SHA256, digest};
 
@@ -12,7 +13,7 @@ use super::{Rule, Target, quoted};
 use crate::base::{Error, Result};
 
 const MAX_LEN: usize = 16 << 10;
-const PLACEHOLDER_START: &str = "cinderbox_secret_";
+const MAX_PREFIX: usize = 64;
 
 /// A credential for one HTTPS host. The guest's variable holds a placeholder, which the host replaces in the headers
 /// of requests to that host. It also allows the host.
@@ -24,12 +25,17 @@ pub struct Secret {
     rule: Rule,
     #[n(2)]
     value: String,
+    #[n(3)]
+    in_query: Option<bool>,
+    #[n(4)]
+    prefix: Option<String>,
 }
 
 impl Secret {
     /// `host` is `HOST[:PORT]`, with port 443 if it has none.
     pub fn new(variable: &str, host: &str, value: impl Into<String>) -> Result<Self> {
-        let secret = Self { variable: checked_variable(variable)?.into(), rule: one_host(host)?, value: value.into() };
+        let (name, rule) = (checked_variable(variable)?.into(), one_host(host)?);
+        let secret = Self { variable: name, rule, value: value.into(), in_query: None, prefix: None };
         let problem = match secret.value.as_str() {
             "" => "is empty",
             value if value.len() > MAX_LEN => "is over the limit of 16 KiB",
@@ -64,13 +70,45 @@ impl Secret {
         &self.rule
     }
 
-    /// It depends on the variable alone, so that a process in a snapshot works under a new grant.
-    pub(crate) fn placeholder(&self) -> String {
-        placeholder(self.variable.as_bytes())
+    /// Whether the placeholder is replaced in a URL's query too. Servers tend to log those.
+    pub(crate) fn set_in_query(&mut self, in_query: bool) {
+        self.in_query = in_query.then_some(true);
     }
 
-    pub(crate) fn value(&self) -> &str {
-        &self.value
+    /// For clients that check how a credential begins.
+    pub(crate) fn set_prefix(&mut self, prefix: &str) -> Result<()> {
+        if prefix.len() > MAX_PREFIX
+            || !prefix.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        {
+            let remedy = format!("use up to {MAX_PREFIX} letters, digits, dashes, dots and underscores");
+            return Err(Error::invalid(format!("the prefix of the secret {} is not valid", self.variable), remedy));
+        }
+        if prefix.contains(&self.value) {
+            let message = format!("the prefix of the secret {} holds its value", self.variable);
+            return Err(Error::invalid(message, "give only the part that all such credentials share, such as sk-"));
+        }
+        self.prefix = Some(prefix.into());
+        Ok(())
+    }
+
+    /// A variable has one placeholder, so the last prefix that it was given holds for all its hosts.
+    pub(crate) fn with_one_prefix_each(secrets: &[Self]) -> Vec<Self> {
+        let prefix =
+            |variable| secrets.iter().rev().find_map(|it| it.prefix.clone().filter(|_| it.variable == variable));
+        secrets.iter().map(|secret| Self { prefix: prefix(secret.variable()), ..secret.clone() }).collect()
+    }
+
+    /// It does not depend on the value, so that a process in a snapshot works under a new grant.
+    pub(crate) fn placeholder(&self) -> String {
+        self.prefix.clone().unwrap_or_default() + &placeholder(self.variable.as_bytes())
+    }
+
+    pub(crate) fn replacement(&self) -> Replacement {
+        Replacement {
+            placeholder: self.placeholder(),
+            value: self.value.clone(),
+            in_query: self.in_query == Some(true),
+        }
     }
 
     pub(crate) fn is_for(&self, target: &Target, port: u16) -> bool {
@@ -83,8 +121,8 @@ impl Secret {
 }
 
 fn placeholder(variable: &[u8]) -> String {
-    let mut text = String::from(PLACEHOLDER_START);
-    digest(&SHA256, variable).as_ref()[..12].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
+    let mut text = String::from(PLACEHOLDER_STEM);
+    digest(&SHA256, variable).as_ref()[..PLACEHOLDER_DIGITS / 2].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
     text
 }
 
@@ -95,7 +133,8 @@ pub(crate) fn keeping_placeholders<'a>(
     let mut secrets = Vec::new();
     env.into_iter().filter(move |(name, value)| {
         let is_kept = !secrets.contains(name);
-        if value.as_bytes().starts_with(PLACEHOLDER_START.as_bytes()) && *value == *placeholder(name.as_bytes()) {
+        let has_stem = memchr::memmem::find(value.as_bytes(), PLACEHOLDER_STEM.as_bytes()).is_some();
+        if has_stem && value.as_bytes().ends_with(placeholder(name.as_bytes()).as_bytes()) {
             secrets.push(name.clone());
         }
         is_kept
@@ -118,7 +157,7 @@ fn one_host(text: &str) -> Result<Rule> {
     let is_one = match &hosts {
         Hosts::Name(_) => true,
         Hosts::Range(range) => range.prefix_len() == range.max_prefix_len(),
-        Hosts::Public | Hosts::Below(_) => false,
+        Hosts::Public | Hosts::Below(_) | Hosts::Domain(_) => false,
     };
     let scheme = text.trim().split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
     let (problem, remedy) = match ports {

@@ -27,6 +27,12 @@ fn rules_take_the_usual_spellings_and_read_back() {
         ("http://[::1]:8080", "[::1]:8080"),
         ("*.A_b.org:*", "*.a_b.org:*"),
         ("*:22", "*:22"),
+        ("**.example.org:443", "*.example.org:443"),
+        ("**", "*"),
+        (".Example.org", ".example.org"),
+        ("*://*.example.org/*", "*.example.org"),
+        ("tcp://example.org:5432", "example.org:5432"),
+        ("ssh://example.org", "example.org:22"),
         ("10.0.0.0/8:5432", "10.0.0.0/8:5432"),
         ("fd00::/8:22", "[fd00::/8]:22"),
         ("2001:db8::80", "2001:db8::80"),
@@ -46,7 +52,7 @@ fn a_bad_rule_is_refused_with_its_cause() {
         (&["https://a.org/v1", "a.org/v1", "a.org:443/v1"], "path"),
         (&["https://me:hunter2@a.org"], "password"),
         (&["bücher.de"], "xn--"),
-        (&["a.*.org", "*a.org", ".a.org", "*.*.org"], "wildcard"),
+        (&["a.*.org", "*a.org", "***.a.org", "**a.org", ".*.org", "*.*.org"], "wildcard"),
         (&["127.1", "0x7f000001", "2130706433", "010.0.0.1", "*.0.0.1"], "neither a name nor a whole address"),
         (&["10.0.0.1/8"], "write 10.0.0.0/8 for the range"),
         (&["10.0.0.0/33"], "prefix"),
@@ -110,6 +116,8 @@ fn an_intersection_is_what_both_lists_allow() {
         ("*:* 0.0.0.0/0:*", "10.0.0.0/8 localhost host.cinderbox.internal:80 9.9.9.9 8.8.8.0/24", "8.8.8.0/24"),
         ("10.1.0.0/16:22 10.0.0.0/7:22", "10.0.0.0/8:*", "10.1.0.0/16:22"),
         ("localhost:*", "host.cinderbox.internal:81 127.0.0.1", "host.cinderbox.internal:81 127.0.0.1"),
+        (".a.org .b.org", "a.org *.a.org .c.a.org ca.org *.org:22", "a.org *.a.org .c.a.org"),
+        ("*.a.org", ".a.org", "*.a.org"),
         ("*", "", ""),
     ] {
         assert_eq!(Rule::intersection_on(&own, &parse(first), &parse(second)), parse(common));
@@ -180,5 +188,35 @@ fn a_mistake_in_a_file_is_named_with_its_line() {
     ] {
         let message = load(format!("cpus = 1\r\n{text}")).1.unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn every_bad_line_is_named_at_once() {
+    let text = "allow = [\n'a.org/x',\n'b.org',\n'c.org:0',\n]\nmemory = 1G\npids = 0\nalow = 1\n";
+    let error = load(text).1.unwrap_err();
+    let lines: Vec<_> = error.message().lines().map(|it| it.split("line ").nth(1).unwrap()[..1].to_owned()).collect();
+    assert_eq!(lines, ["2", "4", "6", "7", "8"], "{error}");
+    assert_eq!(error.remedy().unwrap().matches("write HOST").count(), 1);
+    let flood = load(format!("allow = [{}]", "'/',\n".repeat(100_000))).1.unwrap_err();
+    assert_eq!(flood.message().lines().count(), 101);
+}
+
+#[test]
+fn a_secrets_table_sets_its_options() {
+    let inline = "secrets = ['PATH@a.org', { secret = 'PATH@b.org', query = true, prefix = 'sk-' }]";
+    let tables = "[[secrets]]\nsecret = 'PATH@a.org'\n[[secrets]]\nsecret = 'PATH@b.org'\nquery = true\nprefix = 'sk-'";
+    for text in [inline, tables] {
+        let secrets = Secret::with_one_prefix_each(&load(text).1.unwrap().grants.secrets);
+        assert!(secrets.iter().all(|secret| secret.placeholder().starts_with("sk-cinderbox_secret_")));
+        assert_eq!(secrets.iter().map(|secret| secret.replacement().in_query).collect::<Vec<_>>(), [false, true]);
+        let env = [secrets[0].placeholder(), "the value".into()].map(|value| ("PATH".into(), value.into()));
+        assert_eq!(keeping_placeholders(&env).count(), 1);
+    }
+    for (options, cause) in
+        [("prefix = 'a b'", "prefix"), ("query = 'yes'", "unexpected string"), ("body = true", "unknown key")]
+    {
+        let error = load(format!("secrets = [{{ secret = 'PATH@a.org', {options} }}]")).1.unwrap_err();
+        assert!(error.message().contains(cause), "{error}");
     }
 }

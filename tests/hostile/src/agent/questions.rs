@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use cinderbox_protocol::{Question, Reply, Request, frame};
+use cinderbox_protocol::{Question, RecordType, Reply, Request, frame};
 use cinderbox_sandbox::Store;
 use cinderbox_sandbox::testing::mock::MockAgent;
 
@@ -18,8 +18,11 @@ pub fn questions(bytes: &[u8]) {
             true => text(input),
             false => input.pick(&["a.test", "A.Test.", "localhost", "127.0.0.1", "::1", "0x7f.1", "*", ""]).into(),
         };
-        let question =
-            if input.one_in(2) { Question::Name(host) } else { Question::Connect { host, port: input.number() } };
+        let question = match input.below(3) {
+            0 => Question::Name(host),
+            1 => Question::Records { name: host, record_type: RecordType::Srv },
+            _ => Question::Connect { host, port: input.number() },
+        };
         add_mostly(&Reply::Asked { id: input.number(), question }, input, &mut stream);
     }
     input.damage(&mut stream);

@@ -27,7 +27,8 @@ use crate::report;
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 
-pub const MAX_CONNECTIONS: usize = 1024;
+/// Room for 1,024 commands beside all the connections of a sandbox's network.
+pub const MAX_CONNECTIONS: usize = 2304;
 /// A guest that provokes resets and takes none has further ones dropped.
 const MAX_RESETS: usize = 2 * MAX_CONNECTIONS;
 /// How many ports a knock is reported for.

@@ -64,7 +64,7 @@ fn connections_past_the_limit_are_refused() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     let mut guest = Guest::new();
-    let _hosts: Vec<_> = (0..1024).map(|_| guest.dial()).collect();
+    let _hosts: Vec<_> = (0..2304).map(|_| guest.dial()).collect();
     assert!(guest.driver.device.connect(PORT, UnixStream::pair().unwrap().0.into()).is_err());
 }
 
@@ -86,7 +86,7 @@ fn a_reset_is_not_answered() {
 fn resets_that_the_guest_never_takes_are_bounded() {
     let mut guest = Guest::with_buffers(0, &[100]);
     (0..5000).for_each(|port| guest.send(port, REQUEST, 0));
-    assert_eq!(guest.driver.device.save().connections.len(), 2048);
+    assert_eq!(guest.driver.device.save().connections.len(), 2 * 2304);
 }
 
 #[test]

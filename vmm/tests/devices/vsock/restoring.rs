@@ -75,5 +75,5 @@ fn ports_stay_distinct_when_their_counter_wraps() {
 #[test]
 fn a_forged_list_of_connections_is_cut_to_what_a_save_can_hold() {
     let forged = saved::Vsock { next_port: 0, connections: (0..100_000).map(|port| (port, PORT)).collect() };
-    assert_eq!(Vsock::new(&forged).unwrap().save().connections.len(), 3 * 1024);
+    assert_eq!(Vsock::new(&forged).unwrap().save().connections.len(), 3 * 2304);
 }

@@ -1,5 +1,6 @@
 //! Real clients and servers on loopback, with an [`Egress`] between them.
 
+mod http2;
 #[path = "../../../../../tests/fixtures/https.rs"]
 mod https;
 mod passing;
@@ -8,6 +9,7 @@ mod secrets;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
@@ -16,7 +18,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::resolve::Resolver;
-use super::{Denial, Egress, Name, Outcome, Target, Traffic};
+use super::{Denial, Egress, Name, Outcome, Owner, Target, Unreplaced};
 use crate::store::Store;
 use crate::types::policy::ProxySettings;
 use crate::types::{Grants, Secret};
@@ -37,8 +39,17 @@ struct Door {
     egress: Arc<Egress>,
     port: u16,
     endings: mpsc::Receiver<Result<Outcome, Denial>>,
-    /// Of each connection that was dialled.
-    traffic: mpsc::Receiver<Arc<Traffic>>,
+    warnings: mpsc::Receiver<String>,
+}
+
+impl Owner for mpsc::Sender<String> {
+    async fn stopped(&self) {
+        std::future::pending().await
+    }
+
+    async fn warn(&self, unreplaced: Unreplaced) {
+        let _ = self.send(unreplaced.to_string());
+    }
 }
 
 impl Setup {
@@ -67,17 +78,19 @@ impl Setup {
         }));
         let (egress, target) = (Arc::new(egress), Target::new(host).unwrap());
         let (shared, (ended, endings)) = (egress.clone(), mpsc::channel());
-        let (dialled, traffic) = mpsc::channel();
+        let (warned, warnings) = mpsc::channel();
+        // Each connection's thread drives it in turn.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let door = https::serve(move |guest| {
             guest.set_nonblocking(true).unwrap();
-            let ending = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let ending = runtime.block_on(async {
                 let upstream = shared.open(target.clone(), port).await?;
-                let _ = dialled.send(upstream.traffic());
-                Ok(shared.relay(tokio::net::TcpStream::from_std(guest).unwrap(), upstream).await)
+                Ok(shared.relay(guest.as_fd(), upstream, &warned).await)
             });
+            drop(guest);
             let _ = ended.send(ending);
         });
-        Door { egress, port: door, endings, traffic }
+        Door { egress, port: door, endings, warnings }
     }
 }
 

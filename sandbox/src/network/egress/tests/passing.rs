@@ -51,8 +51,8 @@ fn megabytes_arrive_whole_and_counted_after_a_half_close() {
     // One has lines, and the other stays undecided for as long as it is looked at.
     for text in [(0..500_000).map(|line| format!("{line}\n")).collect(), "x".repeat(3 << 20)] {
         assert!(door.exchange(&text) == text);
-        let (broken, traffic) = (door.outcome().broken, door.traffic.recv().unwrap());
-        assert_eq!((traffic.sent(), traffic.received(), broken), (text.len() as u64, text.len() as u64, false));
+        let Outcome { sent, received, broken, .. } = door.outcome();
+        assert_eq!((sent, received, broken), (text.len() as u64, text.len() as u64, false));
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::BufReader;
 
 use super::https::{header, read_head, reply, say, serve, serve_tls};
 use super::*;
-use crate::network::egress::proxy::Proxy;
+use crate::network::egress::proxy;
 
 /// It wants the login `me:p@ss`, joins every tunnel to `port`, and answers other requests with their first line.
 fn proxy(port: u16) -> u16 {
@@ -84,7 +84,7 @@ fn no_proxy_excepts_hosts_and_an_unusable_proxy_is_not_bypassed() {
     let choose = |proxy: &str, exceptions: &str, host: &str| {
         let (https_proxy, no_proxy) = (Some(proxy.into()), Some(exceptions.into()));
         let proxy_settings = ProxySettings { https_proxy, no_proxy, ..Default::default() };
-        Proxy::choose(&proxy_settings, &Target::new(host).unwrap(), 443).map(|proxy| proxy.map(|proxy| proxy.port))
+        proxy::choose(&proxy_settings, &Target::new(host).unwrap(), 443).map(|proxy| proxy.map(|proxy| proxy.port))
     };
     for (exceptions, host) in
         [("x, .b.test", "a.b.test"), ("b.test:443", "b.test"), ("10.0.0.0/8", "10.1.1.1"), ("*", "::2")]
@@ -95,4 +95,18 @@ fn no_proxy_excepts_hosts_and_an_unusable_proxy_is_not_bypassed() {
     for proxy in ["socks5://me:hunter2@p:1", "http://me:hunter2 @p"] {
         assert!(!choose(proxy, "", "a.test").unwrap_err().contains("hunter2"));
     }
+}
+
+#[test]
+fn a_proxy_that_is_spoken_to_in_tls_carries_every_byte() {
+    let mut setup = Setup::new();
+    let port = serve_tls("proxy.test", &setup.path("root.pem"), |tls| {
+        let mut bytes = vec![0; 3 << 20];
+        read_head(tls).inspect(|_| say(tls, "HTTP/1.0 200 Joined\r\n\r\n"));
+        tls.read_exact(&mut bytes).map(|()| say(tls, bytes)).unwrap();
+        io::copy(tls, &mut io::sink()).unwrap();
+    });
+    setup.proxy_settings.https_proxy = Some(format!("https://proxy.test:{port}"));
+    let (door, text) = (setup.door("a.invalid", "a.invalid", 443), "x\n".repeat(3 << 19));
+    assert!(door.exchange(&text) == text && !door.outcome().broken);
 }

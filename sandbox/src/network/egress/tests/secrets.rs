@@ -84,9 +84,39 @@ fn the_server_gets_the_value_on_every_request_and_the_client_never() {
     {
         assert_eq!(answer.matches(&masked).count(), 2, "{masked} in {answer}");
     }
+    let warnings: Vec<_> = api.door.warnings.try_iter().collect();
+    assert_eq!(warnings.len(), 2);
+    assert!(warnings[0].ends_with("OTHER and not its value: the secret is for another host"), "{warnings:?}");
+    assert!(warnings[1].contains("KEY and not its value: it was in the URL"), "{warnings:?}");
     // Both requests shared one connection.
     assert_eq!(api.door.outcome().denial, None);
     assert!(api.door.endings.try_recv().is_err());
+}
+
+#[test]
+fn a_secret_that_opts_in_is_replaced_in_the_query_and_masked_as_it_was_encoded() {
+    let mut api = Api::echoing();
+    api.setup.secrets[0].set_in_query(true);
+    api.setup.secrets[0].set_prefix("sk-").unwrap();
+    (api.door, api.placeholder) =
+        (api.setup.door("127.0.0.1:*", "a.test", api.port), api.setup.secrets[0].placeholder());
+    let mut curl = api.door.curl(api.setup.path("authority/certificate.pem"));
+    let answer = stdout(curl.args(["-r", "3-5", &format!("{}p?a=1&key={}&z", api.url(), api.placeholder)]));
+    let head = api.heads.try_recv().unwrap();
+    assert!(head.starts_with("GET /p?a=1&key=sk-real%2FValue%2B1&z ") && header(&head, "range").is_none(), "{head}");
+    assert!(answer.starts_with(&format!("GET /p?a=1&key={MASK}****&z ")), "{answer}");
+    assert!(api.door.warnings.try_recv().is_err());
+}
+
+#[test]
+fn a_whole_grpc_message_is_not_held_back() {
+    let api = Api::new(|tls, _| {
+        say(tls, "HTTP/1.1 200 OK\r\nContent-Type: application/grpc-web+proto\r\n\r\n\0\0\0\0\x04word");
+        tls.read(&mut [0]).is_err()
+    });
+    let script = r"tls.sendall(b'GET / HTTP/1.0\r\nHost: a.test\r\n\r\n')
+list(iter(stream.readline, b'\r\n')); print(stream.read(9)[5:].decode())";
+    assert_eq!(api.python(script), "word\n");
 }
 
 #[test]
@@ -111,6 +141,7 @@ fn a_large_request_body_arrives_unchanged_and_a_reply_may_end_with_the_connectio
     std::fs::write(api.setup.path("body"), &body).unwrap();
     let answer = stdout(api.curl().arg("--data-binary").arg(format!("@{}", api.setup.path("body").display())));
     assert!(answer == body.replace(VALUE, MASK));
+    assert!(api.door.warnings.try_recv().unwrap().contains("in a request's body"));
 }
 
 #[test]
@@ -208,7 +239,13 @@ fn clear_text_carries_only_the_placeholder() {
     let (mut setup, port) = (Setup::new(), echo_server());
     setup.secrets.push(Secret::new("KEY", &format!("127.0.0.1:{port}"), VALUE).unwrap());
     let head = format!("GET / HTTP/1.1\r\nHost: 127.0.0.1\r\nKey: {}\r\n\r\n", setup.secrets[0].placeholder());
-    assert_eq!(setup.door("", "127.0.0.1", port).exchange(&head), head);
+    let basic = BASE64_STANDARD.encode(format!("me:{}", setup.secrets[0].placeholder()));
+    let late = format!("{}\n{}", "x\n".repeat(100_000), setup.secrets[0].placeholder());
+    let door = setup.door("", "127.0.0.1", port);
+    for text in [head, format!("GET / HTTP/1.0\r\nAuthorization: Basic {basic}\r\n\r\n"), late] {
+        assert!(door.exchange(&text) == text);
+        assert_eq!(door.warnings.try_iter().filter(|warning| warning.ends_with("without TLS")).count(), 1);
+    }
 }
 
 #[test]

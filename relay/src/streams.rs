@@ -8,20 +8,29 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
+use crate::link::Link;
+use crate::unreplaced::Finds;
+use crate::wire::Place;
+
 pub const BUFFER_LEN: usize = 64 << 10;
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// The bytes that a guest has sent and received on one connection so far.
 #[derive(Debug, Default)]
-pub(crate) struct Traffic {
+pub struct Traffic {
     sent: AtomicU64,
     received: AtomicU64,
 }
 
 impl Traffic {
+    pub fn add(&self, sent: u64, received: u64) {
+        self.sent.fetch_add(sent, Ordering::Relaxed);
+        self.received.fetch_add(received, Ordering::Relaxed);
+    }
+
     pub fn sent(&self) -> u64 {
         self.sent.load(Ordering::Relaxed)
     }
@@ -93,10 +102,18 @@ pub enum Failed {
     Writing,
 }
 
-/// Copies until the end, and passes the end on.
-pub async fn pump(from: &mut (impl AsyncRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Failed> {
-    let mut buffer = Vec::with_capacity(BUFFER_LEN);
+/// Copies until the end, and passes the end on. It may `search` the bytes for placeholders.
+pub async fn pump(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+    search: Option<(&Finds, &Link)>,
+) -> Result<(), Failed> {
+    let (mut buffer, mut tail) = (Vec::with_capacity(BUFFER_LEN), Vec::new());
     while from.read_buf(&mut buffer).await.map_err(|_| Failed::Reading)? > 0 {
+        if let Some((finds, link)) = search {
+            finds.search_chunk(&mut tail, &buffer, Place::ClearText);
+            finds.report(link).await;
+        }
         send(to, &buffer).await.map_err(|_| Failed::Writing)?;
         buffer.clear();
     }

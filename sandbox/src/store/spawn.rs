@@ -1,4 +1,4 @@
-//! Starts the monitor, and other processes of our own.
+//! Starts the monitor, the relay and other processes of our own.
 //!
 //! None is a fork, which would leave the caller's memory, secrets included, within reach of a guest that breaks out.
 
@@ -10,19 +10,21 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::store::Store;
-use crate::store::embedded::MONITOR;
+use super::Store;
+use super::embedded::Embedded;
 
-/// Starts the store's copy of the monitor, or one in memory where the store is full or forbids programs.
-pub fn monitor(store: Option<&Store>) -> io::Result<(Child, UnixStream)> {
-    if let Some(store) = store
-        && let Ok(path) = MONITOR.stored(store)
-        && let Ok(started) = detached(&path, MONITOR.name)
-    {
-        return Ok(started);
+impl Embedded {
+    /// Starts the store's copy, or one in memory where the store is full or forbids programs.
+    pub fn start(&self, store: Option<&Store>) -> io::Result<(Child, UnixStream)> {
+        if let Some(store) = store
+            && let Ok(path) = self.stored(store)
+            && let Ok(started) = detached(&path, self.name)
+        {
+            return Ok(started);
+        }
+        let copy = self.in_memory()?;
+        detached(format!("/proc/self/fd/{}", copy.as_raw_fd()).as_ref(), self.name)
     }
-    let copy = MONITOR.in_memory()?;
-    detached(format!("/proc/self/fd/{}", copy.as_raw_fd()).as_ref(), MONITOR.name)
 }
 
 /// Starts `program` with a socket as its standard input, no other stream and no environment. It has a process group

@@ -68,6 +68,11 @@ impl Masker {
         std::mem::take(&mut self.held)
     }
 
+    /// The same, but for the last `len` bytes of the stream.
+    pub fn release_all_but(&mut self, len: usize) -> Vec<u8> {
+        self.held.drain(..self.held.len().saturating_sub(len)).collect()
+    }
+
     pub fn holds_back(&self) -> bool {
         !self.held.is_empty()
     }

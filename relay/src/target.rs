@@ -3,16 +3,18 @@
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 
+use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
+
 /// The guest's name for the host's loopback.
-pub(super) const HOST_ALIAS: &str = "host.cinderbox.internal";
-pub(super) const LOCALHOST: &str = "localhost";
+pub const HOST_ALIAS: &str = "host.cinderbox.internal";
+pub const LOCALHOST: &str = "localhost";
 
 /// A host name in lower case with no final dot. No resolver takes it for a number, and it is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Name(String);
+pub struct Name(String);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Target {
+pub enum Target {
     Name(Name),
     Address(IpAddr),
 }
@@ -47,7 +49,7 @@ impl Name {
         matches!(self.as_str(), LOCALHOST | HOST_ALIAS)
     }
 
-    pub(super) fn is_below(&self, parent: &Self) -> bool {
+    pub fn is_below(&self, parent: &Self) -> bool {
         self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
     }
 }
@@ -74,7 +76,7 @@ impl Target {
     pub fn from_authority(text: &[u8]) -> Result<(Self, Option<u16>), &'static str> {
         match text.iter().rposition(|byte| *byte == b':').filter(|_| !text.ends_with(b"]")) {
             Some(colon) => {
-                let port = str::from_utf8(&text[colon + 1..]).ok().and_then(super::port_number);
+                let port = str::from_utf8(&text[colon + 1..]).ok().and_then(port_number);
                 Ok((Self::new(&text[..colon])?, Some(port.ok_or("the port is not a number")?)))
             }
             None => Ok((Self::new(text)?, None)),
@@ -106,4 +108,21 @@ impl Display for Target {
             Self::Address(address) => address.fmt(f),
         }
     }
+}
+
+impl<C> Encode<C> for Target {
+    fn encode<W: encode::Write>(&self, encoder: &mut Encoder<W>, _: &mut C) -> Result<(), encode::Error<W::Error>> {
+        encoder.str(&self.to_string())?.ok()
+    }
+}
+
+impl<C> Decode<'_, C> for Target {
+    fn decode(decoder: &mut Decoder<'_>, _: &mut C) -> Result<Self, decode::Error> {
+        Self::new(decoder.str()?).map_err(decode::Error::message)
+    }
+}
+
+/// Digits alone, because `parse` would take a sign too.
+pub fn port_number(text: &str) -> Option<u16> {
+    text.parse().ok().filter(|port| *port > 0 && text.bytes().all(|byte| byte.is_ascii_digit()))
 }

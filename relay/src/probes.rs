@@ -1,8 +1,8 @@
 //! For fuzzers: the parsers of what crosses a guest's connections.
 
-use super::Target;
-use super::inspect::{self, FirstBytes};
-use super::mask::Masker;
+use crate::inspect::{self, FirstBytes};
+use crate::mask::Masker;
+use crate::target::Target;
 
 /// The host in its normal spelling, if `text` is one.
 pub fn parse_target(text: &[u8]) -> Option<String> {

@@ -2,7 +2,7 @@
 //!
 //! Servers forgive much, so this reads leniently too. What is TLS or HTTP and still cannot be read is refused.
 
-use crate::types::policy::Target;
+use crate::target::Target;
 
 /// How many bytes are looked at.
 pub const MAX_LEN: usize = 64 << 10;

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
-use crate::base::lock;
+use crate::lock;
 
 #[derive(Clone)]
 pub struct GuestEnd(Arc<Shared>);
