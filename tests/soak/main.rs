@@ -12,6 +12,7 @@ mod oci;
 #[path = "../e2e/repeated.rs"]
 mod repeated;
 mod serve;
+mod workloads;
 
 use std::io::{self, Read, Write};
 use std::thread;
