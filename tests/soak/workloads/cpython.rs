@@ -6,9 +6,11 @@ use super::{DEADLINE, IMAGE, on_host};
 use crate::harness::{Home, Scratch};
 
 /// Prints each test that passes in the module that it is given.
-const RUNNER: &str = r#"import os, sys, unittest
+const RUNNER: &str = r#"import os, resource, sys, unittest
 from test import support
 results = os.fdopen(os.dup(1), "w", 1); os.dup2(2, 1); os.chdir("/tmp")
+# Some tests are skipped unless they can reach this limit, which is higher in a guest.
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 support.use_resources, support.verbose = [], 0
 class Result(unittest.TextTestResult):
     def addSuccess(self, test): print(test.id(), file=results)
