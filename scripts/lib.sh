@@ -16,6 +16,8 @@ PATH=$PATH:$tools
 unset CINDERBOX_EMULATE
 # The program that is to run on the counted clock, if any.
 counted=
+# How the stores get into that host: --ram for tmpfs, or --ramdisk for ext4.
+counted_stores=--ram
 # The emulated host that was asked for, if any: its kind of CPU and its kernel.
 host_cpu='' host_linux=''
 
@@ -222,7 +224,7 @@ make_launcher() {
       --read / --write "$temporary" --chdir "$PWD" --ram "$binary" "$inside/bin/cinderbox")
     if [[ $counted ]]; then
       # The counted clock leaps whenever the emulated host waits for a file.
-      launcher+=(--counted --ram "${store%/*}" "$inside/stores")
+      launcher+=(--counted "$counted_stores" "${store%/*}" "$inside/stores")
       if program=$(type -P -- "$counted") && [[ $counted != cinderbox ]]; then
         program=$(realpath "$program")
         launcher+=(--ram "$program" "$program")
