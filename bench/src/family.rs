@@ -121,7 +121,11 @@ pub fn reaped_usage() -> Usage {
 
 /// In bytes. A page that several processes share counts for each in proportion.
 pub fn proportional_set_size(process: Pid) -> Result<u64> {
-    let rollup = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).to("read a process's memory use")?;
+    let rollup = match fs::read_to_string(format!("/proc/{process}/smaps_rollup")) {
+        // A process that has ended has no memory.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => return Ok(0),
+        other => other.to("read a process's memory use")?,
+    };
     Ok(numbers(&rollup, "Pss:").sum::<u64>() << 10)
 }
 

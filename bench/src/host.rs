@@ -1,16 +1,22 @@
 //! The machine on which the figures were taken, and above all what its clock is worth.
 
 use std::arch::x86_64::__cpuid;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use cinderbox_sandbox::testing::bench::Platform;
+use cinderbox_sandbox::Result;
+use cinderbox_sandbox::testing::bench::{BenchStore, Platform};
+use rustix::fs::{AtFlags, StatxFlags};
 use serde::Serialize;
 
 use crate::family::numbers;
 
+const CPUS: &str = "/sys/devices/system/cpu";
+
 #[derive(Serialize)]
+#[cfg_attr(test, derive(Default))]
 pub struct Host {
     pub clock: Clock,
     /// What the figures are and are not.
@@ -20,16 +26,29 @@ pub struct Host {
     pub memory_bytes: u64,
     pub kernel: String,
     pub transparent_huge_pages: String,
+    /// The cpufreq governors that are in use.
+    pub governor: String,
+    pub smt: String,
+    /// The kernel's words on each of the CPU's vulnerabilities.
+    pub mitigations: BTreeMap<String, String>,
     pub store_in_memory: bool,
+    /// That of the store, where Firecracker's files are too.
+    pub file_system: String,
+    pub store_device: String,
     pub cinderbox: String,
+    pub commit: String,
+    pub guest_kernel: String,
+    pub image: String,
     pub firecracker: Option<String>,
     /// Seconds since 1970.
     pub measured_at: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[cfg_attr(test, derive(Default))]
 #[serde(rename_all = "snake_case")]
 pub enum Clock {
+    #[cfg_attr(test, default)]
     Hardware,
     Nested,
     Emulated,
@@ -37,11 +56,12 @@ pub enum Clock {
 }
 
 impl Host {
-    pub fn describe(store: &Path, firecracker: Option<String>) -> Self {
-        let clock = Clock::detect();
+    pub fn describe(bench_store: &BenchStore, commit: Option<&str>, firecracker: Option<String>) -> Result<Self> {
+        let (clock, store) = (Clock::detect(), bench_store.store.root());
+        let [file_system, store_device] = mount_of(store).unwrap_or(["unknown"; 2].map(String::from));
         let (cpuinfo, huge_pages) = (read("/proc/cpuinfo"), read("/sys/kernel/mm/transparent_hugepage/enabled"));
         let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        Self {
+        Ok(Self {
             clock,
             statement: clock.statement().into(),
             cpu: model.map_or("unknown", |(_, name)| name).into(),
@@ -49,21 +69,34 @@ impl Host {
             memory_bytes: memory("MemTotal:") << 10,
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             transparent_huge_pages: huge_pages.split(['[', ']']).nth(1).unwrap_or("absent").into(),
+            governor: governors(),
+            smt: read(format!("{CPUS}/smt/control")).lines().next().unwrap_or("unknown").into(),
+            mitigations: mitigations(),
             store_in_memory: is_in_memory(store),
+            file_system,
+            store_device,
+            commit: commit.unwrap_or("unknown").into(),
+            guest_kernel: bench_store.kernel_hash()?,
+            image: bench_store.image_hash(),
             cinderbox: env!("CARGO_PKG_VERSION").into(),
             firecracker,
             measured_at: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-        }
+        })
     }
 
+    /// A few lines.
     pub fn summary(&self) -> String {
-        let Self { cpu, cpus, kernel, transparent_huge_pages, cinderbox, .. } = self;
+        let Self { cpu, cpus, kernel, transparent_huge_pages, governor, smt, file_system, store_device, .. } = self;
+        let Self { cinderbox, commit, guest_kernel, image, .. } = self;
+        let count = |state: &str| self.mitigations.values().filter(|words| words.contains(state)).count();
+        let (mitigated, open) = (count("Mitigation"), count("Vulnerable"));
+        let firecracker = self.firecracker.as_ref().map(|version| format!(", {version}")).unwrap_or_default();
         format!(
-            "Host: {cpus} × {cpu}, {} MiB, Linux {kernel}, transparent huge pages: {transparent_huge_pages}, \
-             store {}. cinderbox {cinderbox}{}.",
+            "Host: {cpus} × {cpu}, {} MiB, Linux {kernel}, transparent huge pages: {transparent_huge_pages}.\n\
+             Governor: {governor}. SMT: {smt}. CPU vulnerabilities: {mitigated} with a mitigation, {open} open. \
+             Store: {file_system} on {store_device}.\n\
+             cinderbox {cinderbox}, commit {commit}{firecracker}. Guest kernel {guest_kernel:.23}, image {image}.",
             self.memory_bytes >> 20,
-            if self.store_in_memory { "in memory" } else { "on a disk" },
-            self.firecracker.as_ref().map(|version| format!(", {version}")).unwrap_or_default(),
         )
     }
 }
@@ -108,6 +141,27 @@ fn counts_instructions() -> bool {
     (0.99..1.02).contains(&(nanoseconds / (3 * ROUNDS) as f64))
 }
 
+fn governors() -> String {
+    let policies = fs::read_dir(format!("{CPUS}/cpufreq")).into_iter().flatten().flatten();
+    let texts: BTreeSet<String> = policies.map(|policy| read(policy.path().join("scaling_governor"))).collect();
+    let names: Vec<&str> = texts.iter().flat_map(|text| text.lines()).collect();
+    if names.is_empty() { "none".into() } else { names.join(" and ") }
+}
+
+fn mitigations() -> BTreeMap<String, String> {
+    let files = fs::read_dir(format!("{CPUS}/vulnerabilities")).into_iter().flatten().flatten();
+    files.map(|file| (file.file_name().to_string_lossy().into(), read(file.path()).trim().into())).collect()
+}
+
+/// The type and the source of the mount that holds `path`. `statfs` could not tell ext4 from ext2.
+fn mount_of(path: &Path) -> Option<[String; 2]> {
+    let id = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+    let (mounts, prefix) = (read("/proc/self/mountinfo"), format!("{id} "));
+    let (_, tail) = mounts.lines().find(|line| line.starts_with(&prefix))?.split_once(" - ")?;
+    let mut words = tail.split(' ').map(String::from);
+    Some([words.next()?, words.next()?])
+}
+
 pub fn is_in_memory(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|about| about.f_type == libc::TMPFS_MAGIC)
 }
@@ -127,6 +181,6 @@ fn memory(label: &str) -> u64 {
     numbers(&read("/proc/meminfo"), label).sum()
 }
 
-fn read(path: &str) -> String {
+fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }

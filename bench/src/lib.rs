@@ -6,10 +6,12 @@ mod family;
 mod firecracker;
 mod host;
 mod ours;
+mod preparation;
 mod report;
 mod results;
 mod rows;
 mod session;
+mod statistics;
 mod watchdog;
 mod workload;
 
@@ -19,30 +21,41 @@ use std::path::PathBuf;
 
 use cinderbox_sandbox::{Error, ErrorKind, Result, Store};
 
+use crate::host::Host;
 use crate::results::Results;
 use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Samples for each row; the slow rows take a fifth as many
+    /// Samples for each row; the slow rows take a fifth as many, but at least five
     #[arg(short = 'n', long, default_value = "20", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// Measure these rows: restore, python, cold, snapshot, stdout, stdin, image, scratch, clones, exec, save, fork,
-    /// policy, download, pool (the default ones), chain, sweep, burst, evicted, workspace, or all
+    /// Measure these rows: restore, python, cold, saved, git, imports, large, pytest, snapshot, stdout, stdin, image,
+    /// scratch, clones, exec, save, fork, policy, download, pool (the default ones), chain, sweep, burst, evicted,
+    /// workspace, or all
     #[arg(long, value_name = "ROW,...", value_delimiter = ',')]
     only: Vec<String>,
     /// Compare with this Firecracker binary
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
+    /// Take pytest from the wheels in this folder, for the pytest row
+    #[arg(long, value_name = "DIR")]
+    pytest: Option<PathBuf>,
     /// Start this many at once, for the burst row [default: 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=100))]
     burst: Option<u16>,
     /// Write the tables, the raw samples as JSON and CSV, and a plot into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Measure your own run: after the options above, give those of `run`, then -- and the command
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "RUN")]
-    own: Vec<OsString>,
+    /// The options of the user's own run.
+    #[arg(skip)]
+    pub run_options: Vec<OsString>,
+    /// Its command.
+    #[arg(skip)]
+    pub argv: Vec<OsString>,
+    /// What this program was built from.
+    #[arg(skip)]
+    pub commit: Option<&'static str>,
 }
 
 /// Measures, and hands the tables to `print`. After a failure, the rows that were finished are still reported.
@@ -52,16 +65,19 @@ pub fn run(arguments: &Arguments, print: impl Fn(&str) -> Result<()>) -> Result<
         std::fs::create_dir_all(folder).to(&format!("create {}", folder.display()))?;
     }
     let mut session = Session::open(&Store::open()?, arguments, groups.len())?;
-    let mut results = Results::new(session.describe_host());
+    let (mut rows, mut notes) = (Vec::new(), Vec::new());
     let outcome = groups.iter().try_for_each(|group| {
         session.next_group(group);
-        let rows = rows::measure(group, &session, &mut results.notes);
+        let measured = rows::measure(group, &session, &mut notes);
         session.watchdog.check(group)?;
-        results.rows.extend(rows?);
+        rows.extend(measured?);
         session.family.reap_except(&[])
     });
-    drop(session);
-    if outcome.is_ok() || !results.rows.is_empty() {
+    if outcome.is_ok() || !rows.is_empty() {
+        let firecracker = session.firecracker.as_ref().map(|it| it.version.clone());
+        let host = Host::describe(&session.bench_store, arguments.commit, firecracker)?;
+        drop(session);
+        let results = Results::new(host, rows, notes);
         print(report::markdown(&results).trim_end())?;
         arguments.out.iter().try_for_each(|folder| report::write_files(&results, folder))?;
     }

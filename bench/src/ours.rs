@@ -11,7 +11,7 @@ use cinderbox_sandbox::testing::bench::BenchStore;
 use serde_json::Value;
 
 use crate::results::{Part, Profile, milliseconds};
-use crate::workload::{Caller, Finished, MEMORY_MIB, Ready, SECRET_VARIABLE, Start, Workload, now, own_cpu, words};
+use crate::workload::{Caller, Finished, Ready, SECRET_VARIABLE, Size, Start, Workload, now, own_cpu, words};
 use crate::{Context, failure};
 
 /// `cinderbox run` for `workload`. With `profiled`, it writes a trace, and so takes a little longer.
@@ -22,11 +22,13 @@ pub fn run<'a>(bench_store: &BenchStore, workload: &Workload, profiled: bool) ->
         arguments.extend(["--trace".into(), trace.clone().into()]);
     }
     arguments.extend(match &workload.start {
-        Start::Restored => words(&["--memory", &format!("{MEMORY_MIB}M")]),
-        Start::Cold => words(&["--memory", &format!("{MEMORY_MIB}M"), "--cold"]),
+        Start::Restored => Size::STANDARD.options(),
+        Start::Cold => [Size::STANDARD.options(), words(&["--cold"])].concat(),
+        Start::Large => Size::LARGE.options(),
+        Start::Saved(name) => words(&["--from", name]),
         Start::With(options) | Start::Own(options) => options.clone(),
     });
-    arguments.extend((workload.input_mib > 0).then(|| "-i".into()));
+    arguments.extend(workload.input.is_some().then(|| "-i".into()));
     arguments.extend(words(&["--"]).into_iter().chain(workload.argv.iter().cloned()));
     let ready = call(bench_store, &arguments, workload)?;
     Ok(Box::new(move || {
@@ -57,8 +59,9 @@ fn call<'a>(bench_store: &BenchStore, arguments: &[OsString], workload: &Workloa
         drop(command);
         let status = child.and_then(|mut child| child.wait()).to("start cinderbox")?;
         let exited = now();
-        let ended = caller.finish(&what, status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))?;
-        Ok(Finished { began, ended: ended.max(exited), own_cpu: own_cpu() - cpu, profile: None, remains: None })
+        let output = caller.finish(&what, status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))?;
+        let (ended, own_cpu) = (output.ended.max(exited), own_cpu() - cpu);
+        Ok(Finished { began, ended, own_cpu, profile: None, output: output.tail, remains: None })
     }))
 }
 

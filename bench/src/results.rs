@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::host::Host;
+use crate::host::{Clock, Host};
+use crate::statistics::{Interval, Verdict, median};
+
+/// What is added on ext4 to each target for a ratio to Firecracker. It caches no snapshot in huge pages.
+const EXT4_ALLOWANCE: f64 = 0.15;
 
 #[derive(Serialize)]
 pub struct Results {
@@ -39,6 +43,7 @@ pub enum Unit {
 pub struct Baseline {
     pub id: String,
     pub median: f64,
+    pub interval: Option<Interval>,
 }
 
 /// Each is an upper bound on the median.
@@ -54,6 +59,8 @@ pub struct Series {
     pub samples: Vec<Sample>,
     /// From runs of their own, since looking inside a run slows it.
     pub profiles: Vec<Profile>,
+    /// The phases inside the guest, for each of some further boots.
+    pub boots: Vec<Vec<Part>>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -83,8 +90,28 @@ pub struct Part {
 pub const PHASES: [&str; 6] = ["start", "prepare", "monitor", "guest", "command", "exit"];
 
 impl Results {
-    pub fn new(host: Host) -> Self {
-        Self { host, rows: Vec::new(), notes: Vec::new() }
+    /// The `rows` come with their targets for tmpfs.
+    pub fn new(host: Host, mut rows: Vec<Row>, mut notes: Vec<String>) -> Self {
+        if host.file_system == "ext4" {
+            let compared = rows.iter_mut().filter(|row| row.baseline.is_none());
+            for target in compared.flat_map(|row| &mut row.targets) {
+                if let Target::Ratio(limit) = target {
+                    // Being slower than Firecracker never meets a target.
+                    *limit = (((*limit + EXT4_ALLOWANCE) * 100.0).round() / 100.0).min(1.0);
+                }
+            }
+            notes.push(format!("On ext4, each target for a ratio to Firecracker is {EXT4_ALLOWANCE} higher, up to 1."));
+        }
+        Self { host, rows, notes }
+    }
+
+    /// Nothing on a clock for which the targets are not set, or if the row has no interval to judge.
+    pub fn verdict(&self, row: &Row, target: Target) -> Option<Verdict> {
+        match target {
+            _ if self.host.clock != Clock::Counted => None,
+            Target::Ratio(limit) => Some(row.ratio_interval()?.judge(limit)),
+            Target::Value(limit) => Some(row.cinderbox.interval()?.judge(limit)),
+        }
     }
 }
 
@@ -109,7 +136,8 @@ impl Row {
     }
 
     pub fn against(self, other: &Self) -> Self {
-        let baseline = other.cinderbox.median().map(|median| Baseline { id: other.id.clone(), median });
+        let (id, interval) = (other.id.clone(), other.cinderbox.interval());
+        let baseline = other.cinderbox.median().map(|median| Baseline { id, median, interval });
         Self { baseline, ..self }
     }
 
@@ -125,12 +153,9 @@ impl Row {
         Some(self.cinderbox.median()? / other.filter(|&other| other > 0.0)?)
     }
 
-    /// Nothing, if there is no figure to judge.
-    pub fn meets(&self, target: Target) -> Option<bool> {
-        match target {
-            Target::Ratio(limit) => Some(self.ratio()? <= limit),
-            Target::Value(limit) => Some(self.cinderbox.median()? <= limit),
-        }
+    pub fn ratio_interval(&self) -> Option<Interval> {
+        let other = self.baseline.as_ref().map_or(self.firecracker.interval(), |baseline| baseline.interval);
+        self.cinderbox.interval()?.divided_by(other?)
     }
 }
 
@@ -146,7 +171,7 @@ impl From<Unit> for &'static str {
 
 impl Series {
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
-        Self { samples: values.into_iter().map(Sample::from).collect(), profiles: Vec::new() }
+        Self { samples: values.into_iter().map(Sample::from).collect(), ..Self::default() }
     }
 
     pub fn values(&self) -> impl Iterator<Item = f64> {
@@ -155,6 +180,23 @@ impl Series {
 
     pub fn median(&self) -> Option<f64> {
         median(self.values())
+    }
+
+    pub fn interval(&self) -> Option<Interval> {
+        Interval::of_median(self.values())
+    }
+
+    /// Sample by sample, so that the differences have the noise of both.
+    pub fn minus(&self, other: &Self) -> Self {
+        Self::of(self.values().zip(other.values()).map(|(value, other)| value - other))
+    }
+
+    /// For each profile that has such steps, their sum.
+    pub fn of_steps(&self, prefix: &str) -> Self {
+        Self::of(self.profiles.iter().filter_map(|profile| {
+            let steps = profile.steps.iter().filter(|step| step.name.starts_with(prefix));
+            steps.map(|step| step.ms).reduce(|sum, ms| sum + ms)
+        }))
     }
 
     /// The median time of the phase or step `name`.
@@ -178,17 +220,6 @@ impl Part {
     }
 }
 
-/// By nearest rank, so it is always one of the `values`.
-pub fn percentile(values: impl Iterator<Item = f64>, rank: usize) -> Option<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_unstable_by(f64::total_cmp);
-    values.get((values.len() * rank).div_ceil(100).checked_sub(1)?).copied()
-}
-
-pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    percentile(values, 50)
-}
-
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e6
 }
@@ -197,19 +228,33 @@ pub fn milliseconds(time: Duration) -> f64 {
 mod tests {
     use super::*;
 
-    #[test]
-    fn percentiles_are_samples_by_nearest_rank() {
-        let of_twenty = |rank| percentile((1..=20).rev().map(f64::from), rank);
-        assert_eq!([50, 90, 99].map(of_twenty), [Some(10.0), Some(18.0), Some(20.0)]);
-        assert_eq!(median(std::iter::empty()), None);
+    fn verdicts(file_system: &str, rows: Vec<Row>) -> Vec<Option<Verdict>> {
+        let host = Host { clock: Clock::Counted, file_system: file_system.into(), ..Host::default() };
+        let results = Results::new(host, rows, Vec::new());
+        results.rows.iter().map(|row| results.verdict(row, row.targets[0])).collect()
+    }
+
+    fn rows() -> Vec<Row> {
+        let alone = || Row::ours("alone", "", Series::of([4.2; 5]));
+        let paired = Row::new("paired", "", [Series::of([3.0; 5]), Series::of([5.0; 5])]).target(Target::Ratio(0.5));
+        let against = alone().against(&paired).target(Target::Ratio(1.3));
+        let few = Row::ours("few", "", Series::of([1.0; 4])).target(Target::Value(2.0));
+        vec![paired, against, alone().target(Target::Ratio(0.5)), few]
     }
 
     #[test]
-    fn a_ratio_is_judged_only_if_there_is_something_to_compare_with() {
-        let alone = || Row::ours("a", "", Series::of([3.0]));
-        let paired = Row::new("b", "", [Series::of([2.0]), Series::of([5.0])]);
-        assert_eq!(alone().meets(Target::Ratio(0.5)), None);
-        assert_eq!(paired.meets(Target::Ratio(0.5)), Some(true));
-        assert_eq!(alone().against(&paired).meets(Target::Ratio(1.3)), Some(false));
+    fn a_target_is_judged_only_with_enough_samples_and_something_to_compare_with() {
+        assert_eq!(verdicts("tmpfs", rows()), [Some(Verdict::Missed), Some(Verdict::Missed), None, None]);
+    }
+
+    #[test]
+    fn ext4_raises_only_the_targets_against_firecracker() {
+        assert_eq!(verdicts("ext4", rows()), [Some(Verdict::Met), Some(Verdict::Missed), None, None]);
+    }
+
+    #[test]
+    fn ext4_does_not_excuse_being_slower() {
+        let slower = Row::new("slower", "", [Series::of([5.1; 5]), Series::of([5.0; 5])]).target(Target::Ratio(0.9));
+        assert_eq!(verdicts("ext4", vec![slower]), [Some(Verdict::Missed)]);
     }
 }

@@ -9,14 +9,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::family::{self, Family};
 use crate::firecracker::Firecracker;
-use crate::host::{Clock, Host};
+use crate::host::Clock;
 use crate::results::{Profile, Sample, Series, milliseconds};
+use crate::rows::{Wheel, read_wheels};
+use crate::statistics::MIN_SAMPLES;
 use crate::watchdog::Watchdog;
 use crate::workload::{Ready, Start, Workload};
 use crate::{Arguments, ours};
 
 /// The most runs of a row that are looked into.
-const PROFILES: usize = 5;
+pub const PROFILES: usize = MIN_SAMPLES;
+/// Untimed runs on each side. They build the template and fill the host's caches, and cinderbox learns the command's
+/// working set from them.
+pub const WARM_UPS: usize = 2;
 /// For what the kernel's own threads still have to do when a guest's process has been reaped.
 pub const REST: Duration = Duration::from_millis(50);
 
@@ -28,7 +33,11 @@ pub struct Session {
     pub bench_store: BenchStore,
     pub samples: usize,
     pub burst: usize,
-    pub own: Vec<OsString>,
+    /// Of the user's own run.
+    pub run_options: Vec<OsString>,
+    pub argv: Vec<OsString>,
+    /// pytest and what it needs, if the user has given them.
+    pub wheels: Vec<Wheel>,
     /// How long the present group may take from one step to the next.
     timeout: Duration,
     /// Drawn between samples only, and only on a terminal.
@@ -43,6 +52,7 @@ pub enum Side<'a> {
 
 impl Session {
     pub fn open(store: &Store, arguments: &Arguments, groups: usize) -> Result<Self> {
+        let wheels = arguments.pytest.as_deref().map(read_wheels).transpose()?.unwrap_or_default();
         let family = Family::adopt()?;
         let style = ProgressStyle::with_template("[{pos}/{len}] {prefix} {msg}").expect("the template is valid");
         let mut session = Self {
@@ -53,7 +63,9 @@ impl Session {
             bench_store: BenchStore::within(store)?,
             samples: arguments.samples.into(),
             burst: arguments.burst.unwrap_or(10).into(),
-            own: arguments.own.clone(),
+            run_options: arguments.run_options.clone(),
+            argv: arguments.argv.clone(),
+            wheels,
             progress: ProgressBar::new(groups as u64).with_style(style),
         };
         if let Some(binary) = &arguments.firecracker {
@@ -62,10 +74,6 @@ impl Session {
             session.firecracker = Some(Firecracker::install(&session.bench_store, binary)?);
         }
         Ok(session)
-    }
-
-    pub fn describe_host(&self) -> Host {
-        Host::describe(self.bench_store.store.root(), self.firecracker.as_ref().map(|it| it.version.clone()))
     }
 
     pub fn next_group(&mut self, name: &str) {
@@ -84,7 +92,7 @@ impl Session {
 
     /// How many samples the rows get that take hundreds of milliseconds each.
     pub fn few_samples(&self) -> usize {
-        self.samples.div_ceil(5)
+        self.samples.div_ceil(5).max(MIN_SAMPLES).min(self.samples)
     }
 
     /// Takes `count` samples of `workload` from each side that can do it, in turns.
@@ -94,33 +102,30 @@ impl Session {
     }
 
     pub fn entrants<'a>(&'a self, workload: &'a Workload) -> Vec<(Side<'a>, &'a Workload)> {
-        let theirs = self.firecracker.as_ref().filter(|_| matches!(workload.start, Start::Restored | Start::Cold));
+        let theirs = self.firecracker.as_ref().filter(|_| !matches!(workload.start, Start::With(_) | Start::Own(_)));
         [Side::Ours].into_iter().chain(theirs.map(Side::Theirs)).map(|side| (side, workload)).collect()
     }
 
-    /// Takes `count` samples of each entrant in turns, each after a call of `before`. The runs that are looked into
-    /// come first, and so warm the host's caches for the others.
+    /// Takes `count` samples of each entrant in turns, each after a call of `before`. The warm-ups come first, and
+    /// the runs that are looked into last, so that those teach the samples nothing.
     pub fn sample(
         &self,
         entrants: &[(Side<'_>, &Workload)],
         count: usize,
         before: impl Fn() -> Result<()>,
     ) -> Result<Vec<Series>> {
-        for (index, &(side, workload)) in entrants.iter().enumerate() {
-            self.step("preparing", index, entrants.len())?;
-            // This builds the template. Only the user's own options may need their command.
-            let trial = match workload.start {
-                Start::Own(_) => workload.clone(),
-                _ => Workload { start: workload.start.clone(), ..Workload::nothing() },
-            };
-            self.time(self.prepare(side, &trial, false)?)?;
+        for round in 0..WARM_UPS {
+            for &(side, workload) in entrants {
+                self.step("warm-up", round, WARM_UPS)?;
+                self.time(self.prepare(side, workload, false)?)?;
+            }
         }
         let mut all = vec![Series::default(); entrants.len()];
-        let profiles = count.div_ceil(2).min(PROFILES);
+        let profiles = count.min(PROFILES);
         for round in 0..profiles + count {
             self.step("run", round, profiles + count)?;
             for (&(side, workload), series) in entrants.iter().zip(&mut all) {
-                let ready = self.prepare(side, workload, round < profiles)?;
+                let ready = self.prepare(side, workload, round >= count)?;
                 before()?;
                 match self.meter(ready)? {
                     (_, Some(profile)) => series.profiles.push(profile),

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -15,15 +16,31 @@ use crate::{Context, failure};
 pub const MEMORY_MIB: u64 = 256;
 /// Every sample outside the user's store has it, for `--secret`.
 pub const SECRET_VARIABLE: &str = "CINDERBOX_BENCH_SECRET";
+pub const PYTHON: [&str; 3] = ["python3", "-c", "print(1)"];
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Default)]
 pub struct Workload {
     pub argv: Vec<OsString>,
     pub start: Start,
-    pub input_mib: usize,
+    pub input: Option<Input>,
     /// How many bytes it must print, where that is known.
     pub output: Option<usize>,
+    /// Whether [`Finished::output`] is to have all that it prints.
+    pub keeps_output: bool,
+}
+
+/// A block of bytes, so many times.
+#[derive(Clone)]
+pub struct Input {
+    block: Arc<[u8]>,
+    count: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub cpus: u8,
+    pub memory_mib: u64,
 }
 
 #[derive(Clone, Default)]
@@ -31,6 +48,10 @@ pub enum Start {
     #[default]
     Restored,
     Cold,
+    /// From the template of the [large](Size::LARGE) machine.
+    Large,
+    /// From the snapshot that each side has saved under this name.
+    Saved(&'static str),
     /// With these options of `run`, which Firecracker cannot follow.
     With(Vec<OsString>),
     /// The same in the user's store, which has their images and snapshots.
@@ -44,6 +65,39 @@ impl Workload {
 
     pub fn nothing() -> Self {
         Self::new(&["true"], 0)
+    }
+
+    pub fn python() -> Self {
+        Self::new(&PYTHON, 2)
+    }
+
+    /// Only its exit status is checked.
+    pub fn any_output(argv: &[&str]) -> Self {
+        Self { argv: words(argv), ..Self::default() }
+    }
+}
+
+impl Input {
+    pub fn filler(mib: usize) -> Self {
+        Self { block: vec![b'x'; MIB].into(), count: mib }
+    }
+
+    pub fn once(bytes: Vec<u8>) -> Self {
+        Self { block: bytes.into(), count: 1 }
+    }
+}
+
+impl Size {
+    pub const STANDARD: Self = Self { cpus: 1, memory_mib: MEMORY_MIB };
+    pub const LARGE: Self = Self { cpus: 2, memory_mib: 2048 };
+
+    /// Those of `run`. One vCPU is its default.
+    pub fn options(self) -> Vec<OsString> {
+        let mut options = words(&["--memory", &format!("{}M", self.memory_mib)]);
+        if self.cpus > 1 {
+            options.extend(words(&["--cpus", &self.cpus.to_string()]));
+        }
+        options
     }
 }
 
@@ -60,6 +114,8 @@ pub struct Finished<'a> {
     /// What the benchmark itself used meanwhile. For Firecracker, it is the client.
     pub own_cpu: Duration,
     pub profile: Option<Profile>,
+    /// Only the end, unless the workload keeps it.
+    pub output: Vec<u8>,
     /// Dropped when no clock runs.
     pub remains: Option<crate::firecracker::Machine<'a>>,
 }
@@ -86,38 +142,38 @@ pub struct Caller {
     expected: Option<usize>,
 }
 
-struct Output {
+pub struct Output {
     len: usize,
-    /// The end of what was read last, where an error message would be.
-    tail: Vec<u8>,
-    ended: Duration,
+    /// All of it if the workload keeps it, and else the end of what was read last, where an error message would be.
+    pub tail: Vec<u8>,
+    pub ended: Duration,
 }
 
 impl Caller {
     pub fn new(workload: &Workload) -> Result<(Self, Streams)> {
         let (reader, output) = pipe()?;
-        let (writer, input) = (workload.input_mib > 0).then(pipe).transpose()?.map(|(from, to)| (to, from)).unzip();
-        let count = workload.input_mib;
-        let feed = |mut writer: PipeWriter| {
-            let block = vec![b'x'; MIB];
-            spawn(move || (0..count).try_for_each(|_| writer.write_all(&block)))
-        };
-        let caller =
-            Self { feeder: writer.map(feed).transpose()?, reader: spawn(|| drain(reader))?, expected: workload.output };
+        let (mut input, mut feeder) = (None, None);
+        if let Some(Input { block, count }) = workload.input.clone() {
+            let (from, mut to) = pipe()?;
+            input = Some(from);
+            feeder = Some(spawn(move || (0..count).try_for_each(|_| to.write_all(&block)))?);
+        }
+        let read = if workload.keeps_output { keep } else { drain };
+        let caller = Self { feeder, reader: spawn(move || read(reader))?, expected: workload.output };
         // The threads settle before the clock starts.
         std::thread::sleep(Duration::from_millis(2));
         Ok((caller, Streams { input, output }))
     }
 
-    /// Waits for the end of the output, and returns when that came. A sample that did not do its work is an error.
-    pub fn finish(self, what: &str, status: i32) -> Result<Duration> {
+    /// Waits for the end of the output. A sample that did not do its work is an error.
+    pub fn finish(self, what: &str, status: i32) -> Result<Output> {
         let Output { len, tail, ended } = self.reader.join().expect("a panic ends the process");
         let fed = self.feeder.is_none_or(|feeder| feeder.join().is_ok_and(|result| result.is_ok()));
         let problem = match self.expected {
             _ if status != 0 => format!("ended with status {status}"),
             _ if !fed => "did not read all its input".into(),
             Some(expected) if expected != len => format!("printed {len} bytes in place of {expected}"),
-            _ => return Ok(ended),
+            _ => return Ok(Output { len, tail, ended }),
         };
         Err(failure(format!("a sample failed: {what} {problem}\n{}", printable(&tail).trim_end()), ""))
     }
@@ -136,6 +192,12 @@ fn drain(mut pipe: PipeReader) -> Output {
         (len, last) = (len + count, count);
     }
     Output { ended: now(), len, tail: buffer[last.saturating_sub(2000)..last].into() }
+}
+
+fn keep(mut pipe: PipeReader) -> Output {
+    let mut all = Vec::new();
+    let _ = pipe.read_to_end(&mut all);
+    Output { ended: now(), len: all.len(), tail: all }
 }
 
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {

@@ -90,7 +90,7 @@ pub enum Action {
         format: Format,
     },
     /// Measure what sandboxes cost, alone or against Firecracker
-    Bench(cinderbox_bench::Arguments),
+    Bench(Box<crate::bench::Bench>),
 }
 
 impl Action {

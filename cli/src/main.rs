@@ -4,6 +4,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod arguments;
+mod bench;
 mod copy;
 mod doctor;
 mod emulate;
@@ -74,7 +75,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Mcp(arguments) => mcp::run(*arguments).map(|()| 0),
         Action::Setup { emulate } => setup(emulate::is_wanted(emulate)?),
         Action::Doctor { full, format } => doctor::run(full, format.json),
-        Action::Bench(arguments) => cinderbox_bench::run(&arguments, |text| output::print(text)).map(|()| 0),
+        Action::Bench(arguments) => bench::run(*arguments).map(|()| 0),
     }
 }
 

@@ -15,6 +15,10 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
+fn times(row: &Value) -> Vec<f64> {
+    row["cinderbox"]["samples"].as_array().unwrap().iter().map(|sample| number(&sample["value"])).collect()
+}
+
 /// KVM gives its counters from Linux 5.14 on. Before that they are left out.
 #[track_caller]
 fn assert_counted(count: &Value) {
@@ -58,17 +62,26 @@ fn a_bad_path_for_the_trace_is_refused_before_the_command_runs() {
 #[test]
 fn bench_reports_the_same_samples_as_tables_json_csv_and_a_plot() {
     let out = Scratch::new();
-    let text = Home::shared().cinderbox(&["bench", "-n", "2", "--only", "restore,exec", "--out", &out.path("")]).ok();
+    let text = Home::shared().cinderbox(&["bench", "-n", "5", "--only", "restore", "--out", &out.path("")]).ok();
     let read = |name: &str| fs::read_to_string(out.path(name)).unwrap();
     let results = read_json(&out.path("bench.json"));
     let rows = results["rows"].as_array().unwrap();
-    assert_eq!(rows.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["restore", "cpu", "jail", "exec"]);
+    assert_eq!(rows.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["restore", "cpu", "jail", "vcpu"]);
+    for row in rows {
+        let (mut times, summary) = (times(row), &row["summary"]["cinderbox"]);
+        times.sort_by(f64::total_cmp);
+        let [low, _, median, _, high] = times[..] else { panic!("{row}") };
+        let figures = [&summary["interval"]["low"], &summary["median"], &summary["interval"]["high"]];
+        assert_eq!(figures.map(number), [low, median, high]);
+        let line = text.lines().find(|line| line.starts_with(&format!("| {} ", row["id"].as_str().unwrap()))).unwrap();
+        assert!(
+            line.contains(&format!(" {median:.2} |")) && line.contains(&format!(" {low:.2}–{high:.2} |")),
+            "{text}"
+        );
+    }
 
-    let (restore, clock) = (&rows[0]["cinderbox"], results["host"]["clock"].as_str().unwrap());
-    let times: Vec<f64> = restore["samples"].as_array().unwrap().iter().map(|it| number(&it["value"])).collect();
-    assert_eq!(times.len(), 2);
-    let line = text.lines().find(|line| line.starts_with("| restore ")).unwrap();
-    assert!(times.iter().all(|time| line.contains(&format!(" {time:.2} |"))), "{times:?}: {text}");
+    let (restore, times) = (&rows[0]["cinderbox"], times(&rows[0]));
+    let clock = results["host"]["clock"].as_str().unwrap();
     let csv = read("samples.csv");
     let cell = csv.lines().find_map(|line| line.strip_prefix(&format!("{clock},restore,cinderbox,sample-1,value,ms,")));
     assert!((cell.unwrap().parse::<f64>().unwrap() - times[1]).abs() < 1e-6, "{csv}");
@@ -76,18 +89,40 @@ fn bench_reports_the_same_samples_as_tables_json_csv_and_a_plot() {
     assert!(number(&restore["samples"][0]["host_page_faults"]) > 0.0);
 
     assert_eq!(read("bench.md"), text);
-    assert_eq!(read("bench.svg").matches("<circle").count(), 2 + 2 + 1 + 2);
+    assert_eq!(read("bench.svg").matches("<circle").count(), 4 * 5);
     for report in [&text, &read("bench.svg"), &read("host.csv")] {
-        assert!(report.contains(results["host"]["statement"].as_str().unwrap()), "{report}");
+        for field in ["statement", "commit", "guest_kernel", "image", "governor", "smt", "file_system"] {
+            // The tables shorten the kernel's hash.
+            let value = format!("{:.23}", results["host"][field].as_str().unwrap());
+            assert!(!value.is_empty() && report.contains(&value), "{field}: {report}");
+        }
     }
     if rustix::system::uname().nodename() == c"emulated-host" {
         assert!(clock == "emulated" && text.contains("Not hardware figures"), "{text}");
+        assert_eq!(results["host"]["file_system"], "ext4");
+        assert_eq!(rows[0]["targets"][0]["ratio"], 0.65);
+        assert!(read("host.csv").contains("\nmitigations.spectre_v2,"));
     }
 }
 
 #[test]
-fn bench_fails_with_the_output_of_the_users_own_run() {
-    let arguments = ["bench", "-n", "1", "--cold", "-e", "WORD=broken", "--", "sh", "-c", "echo $WORD >&2; exit 3"];
+fn bench_splits_a_boot_into_phases_and_starts_from_a_snapshot_of_its_own() {
+    let out = Scratch::new();
+    let arguments = ["bench", "-n", "1", "--only", "cold,saved,pytest", "--out", &out.path("")];
+    let text = Home::shared().cinderbox(&arguments).ok();
+    let results = read_json(&out.path("bench.json"));
+    let rows = results["rows"].as_array().unwrap();
+    assert_eq!(rows.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["cold", "saved", "saved-python"]);
+    assert!(text.contains("pytest: not measured") && text.contains("has no interval"), "{text}");
+
+    let phases = rows[0]["cinderbox"]["boots"][0].as_array().unwrap();
+    assert!(phases.len() > 1 && phases.iter().all(|phase| number(&phase["ms"]) > 0.0), "{text}");
+    assert!(phases.last().unwrap()["name"].as_str().unwrap().ends_with("a shell's start"), "{text}");
+}
+
+#[test]
+fn bench_mixes_its_options_with_those_of_a_run_and_shows_why_that_failed() {
+    let arguments = ["bench", "--cold", "-n", "1", "-e", "WORD=broken", "--", "sh", "-c", "echo $WORD >&2; exit 3"];
     let outcome = Home::shared().cinderbox(&arguments).finish();
     outcome.failed("ended with status 3", "broken");
 }
@@ -115,6 +150,12 @@ fn bench_refuses_a_program_that_is_not_firecracker_and_cleans_up() {
 #[test]
 fn bench_names_the_rows_that_it_has() {
     Home::shared().cinderbox(&["bench", "--only", "warp"]).finish().failed("no row \"warp\"", "restore python cold");
+}
+
+#[test]
+fn bench_refuses_a_folder_without_pytest() {
+    let empty = Scratch::new();
+    Home::shared().cinderbox(&["bench", "--pytest", &empty.path("")]).finish().failed("no wheel", "pip download");
 }
 
 #[test]

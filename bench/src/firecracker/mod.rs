@@ -16,7 +16,7 @@ use serde_json::json;
 pub use self::machine::Machine;
 use self::machine::{API, SCRATCH, VSOCK};
 use crate::results::{Part, Profile, milliseconds};
-use crate::workload::{self, Caller, Finished, MEMORY_MIB, Ready, Start, Workload, now, own_cpu};
+use crate::workload::{self, Caller, Finished, MEMORY_MIB, Output, Ready, Size, Start, Workload, now, own_cpu};
 use crate::{Context, failure, host};
 
 const CONFIGURATION: &str = "config.json";
@@ -29,8 +29,6 @@ pub struct Firecracker {
     pub huge_pages: bool,
     binary: PathBuf,
     initramfs: PathBuf,
-    /// Its snapshot of a warmed guest, with the scratch disk of that moment.
-    pub template: PathBuf,
     folders: AtomicU32,
 }
 
@@ -44,8 +42,7 @@ pub enum Snapshot {
 impl Firecracker {
     /// Copies the binary into the benchmark's store, so that it is read from where our files are, and builds its template.
     pub fn install(bench_store: &BenchStore, original: &Path) -> Result<Self> {
-        let [binary, initramfs, template] =
-            ["firecracker", "initramfs", "firecracker-template"].map(|name| bench_store.folder().join(name));
+        let [binary, initramfs] = ["firecracker", "initramfs"].map(|name| bench_store.folder().join(name));
         fs::copy(original, &binary).to(&format!("copy {}", original.display()))?;
         fs::write(&initramfs, bench::INITRAMFS.bytes).to("write the initramfs")?;
         let answer = std::process::Command::new(&binary).arg("--version").output();
@@ -55,18 +52,32 @@ impl Firecracker {
             return Err(failure(format!("{} is not Firecracker", original.display()), "check the path"));
         }
         let huge_pages = host::free_huge_pages() >= MEMORY_MIB << 20;
-        let this = Self { version, huge_pages, binary, initramfs, template, folders: AtomicU32::new(0) };
-        let mut machine = this.warmed(bench_store)?;
-        save(&mut machine, Snapshot::Full)?;
-        fs::rename(&machine.folder, &this.template).to("keep Firecracker's snapshot")?;
-        drop(machine);
+        let this = Self { version, huge_pages, binary, initramfs, folders: AtomicU32::new(0) };
+        this.keep(this.warmed(bench_store, Size::STANDARD)?, &Start::Restored)?;
         Ok(this)
+    }
+
+    /// Makes `machine` the snapshot from which `start` restores.
+    pub fn keep(&self, mut machine: Machine<'_>, start: &Start) -> Result<()> {
+        // A booted guest's first diff snapshot is complete, with holes where a full one would write 2 GiB of zeros.
+        save(&mut machine, if matches!(start, Start::Large) { Snapshot::Diff } else { Snapshot::Full })?;
+        fs::rename(&machine.folder, self.snapshot(start)).to("keep Firecracker's snapshot")
+    }
+
+    /// The folder of the snapshot for `start`, which also has the scratch disk of that moment.
+    pub fn snapshot(&self, start: &Start) -> PathBuf {
+        let name = match start {
+            Start::Saved(name) => name,
+            Start::Large => "large",
+            _ => "template",
+        };
+        self.binary.with_file_name(format!("firecracker-{name}"))
     }
 
     /// A whole run of `workload`. The process is killed once the clock has stopped, as our monitor is.
     pub fn run<'a>(&'a self, bench_store: &'a BenchStore, workload: &Workload, profiled: bool) -> Result<Ready<'a>> {
-        let cold = matches!(workload.start, Start::Cold);
-        let mut machine = if cold { self.blank(bench_store, false)? } else { self.vacant()? };
+        let (start, cold) = (workload.start.clone(), matches!(workload.start, Start::Cold));
+        let mut machine = if cold { self.blank(bench_store, Size::STANDARD, false)? } else { self.vacant(&start)? };
         let client = Client::new(workload)?;
         Ok(Box::new(move || {
             let (cpu, began) = (own_cpu(), now());
@@ -75,9 +86,9 @@ impl Firecracker {
                 machine.spawn(&["--no-api", "--config-file", CONFIGURATION])?;
                 machine.wait_for_agent()?;
             } else {
-                ends.extend(self.restore(&mut machine)?);
+                ends.extend(self.restore(&mut machine, &start)?);
             }
-            let [started, ended] = client.run(bench_store, &machine)?;
+            let (started, Output { ended, tail: output, .. }) = client.run(bench_store, &machine)?;
             let own_cpu = own_cpu() - cpu;
             ends.extend([("guest", started), ("command", ended)]);
             let profile = profiled.then(|| Profile {
@@ -87,13 +98,13 @@ impl Firecracker {
                 guest_page_faults: machine.counter("pf_taken"),
             });
             machine.kill();
-            Ok(Finished { began, ended, own_cpu, profile, remains: Some(machine) })
+            Ok(Finished { began, ended, own_cpu, profile, output, remains: Some(machine) })
         }))
     }
 
     /// A guest that has booted and been warmed as our template is.
-    pub fn warmed(&self, bench_store: &BenchStore) -> Result<Machine<'_>> {
-        let mut machine = self.blank(bench_store, true)?;
+    pub fn warmed(&self, bench_store: &BenchStore, size: Size) -> Result<Machine<'_>> {
+        let mut machine = self.blank(bench_store, size, true)?;
         machine.spawn(&["--api-sock", API, "--config-file", CONFIGURATION])?;
         machine.wait_for_api()?;
         machine.wait_for_agent()?;
@@ -106,22 +117,22 @@ impl Firecracker {
     }
 
     /// A folder from which to restore, with its own copy of the scratch disk.
-    pub fn vacant(&self) -> Result<Machine<'_>> {
-        self.machine(|folder| copy_sparse(&self.template.join(SCRATCH), &folder.join(SCRATCH)))
+    pub fn vacant(&self, start: &Start) -> Result<Machine<'_>> {
+        self.machine(|folder| copy_sparse(&self.snapshot(start).join(SCRATCH), &folder.join(SCRATCH)))
     }
 
-    /// Restores into a [vacant](Self::vacant) machine, runs `true` there, and leaves it running.
+    /// Restores the template into a [vacant](Self::vacant) machine, runs `true` there, and leaves it running.
     pub fn revive(&self, bench_store: &BenchStore, machine: &mut Machine<'_>) -> Result<()> {
-        self.restore(machine)?;
+        self.restore(machine, &Start::Restored)?;
         Client::new(&Workload::nothing())?.run(bench_store, machine).map(drop)
     }
 
     /// Returns the phases, with their ends.
-    fn restore(&self, machine: &mut Machine<'_>) -> Result<[(&'static str, Duration); 2]> {
+    pub fn restore(&self, machine: &mut Machine<'_>, start: &Start) -> Result<[(&'static str, Duration); 2]> {
         machine.spawn(&["--api-sock", API])?;
         machine.wait_for_api()?;
         let listening = now();
-        let [state, memory] = [STATE, MEMORY].map(|name| self.template.join(name).display().to_string());
+        let [state, memory] = [STATE, MEMORY].map(|name| self.snapshot(start).join(name).display().to_string());
         let backend = json!({"backend_type": "File", "backend_path": memory});
         let load = json!({"snapshot_path": state, "mem_backend": backend, "resume_vm": true});
         machine.request("PUT /snapshot/load", &load)?;
@@ -129,13 +140,13 @@ impl Firecracker {
     }
 
     /// A folder from which to boot, with an empty scratch disk.
-    fn blank(&self, bench_store: &BenchStore, for_snapshot: bool) -> Result<Machine<'_>> {
+    fn blank(&self, bench_store: &BenchStore, size: Size, for_snapshot: bool) -> Result<Machine<'_>> {
         let [kernel, initramfs, image] =
             [&bench_store.kernel, &self.initramfs, &bench_store.image].map(|path| path.to_string_lossy());
         let pages = if self.huge_pages && !for_snapshot { "2M" } else { "None" };
         let configuration = json!({
             "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": bench::command_line(for_snapshot)},
-            "machine-config": {"vcpu_count": 1, "mem_size_mib": MEMORY_MIB, "huge_pages": pages},
+            "machine-config": {"vcpu_count": size.cpus, "mem_size_mib": size.memory_mib, "huge_pages": pages},
             "drives": [
                 {"drive_id": "image", "path_on_host": image, "is_root_device": false, "is_read_only": true},
                 {"drive_id": "scratch", "path_on_host": SCRATCH, "is_root_device": false, "is_read_only": false},
@@ -186,8 +197,8 @@ impl Client {
         Ok(Self { command, caller, streams })
     }
 
-    /// Returns when the command started, and when its output ended.
-    fn run(self, bench_store: &BenchStore, machine: &Machine<'_>) -> Result<[Duration; 2]> {
+    /// Returns when the command started, and its output.
+    fn run(self, bench_store: &BenchStore, machine: &Machine<'_>) -> Result<(Duration, Output)> {
         let Self { command, caller, streams: workload::Streams { input, output } } = self;
         let mut process =
             bench_store.start(machine.connect_to_agent()?, true, &command).map_err(|error| machine.explain(error))?;
@@ -198,7 +209,7 @@ impl Client {
         if let Some(message) = report.message {
             return Err(machine.explain(message));
         }
-        Ok([started, caller.finish("the command under Firecracker", report.status.into())?])
+        Ok((started, caller.finish("the command under Firecracker", report.status.into())?))
     }
 }
 

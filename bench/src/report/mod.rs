@@ -6,13 +6,17 @@ mod tables;
 use std::path::Path;
 
 use cinderbox_sandbox::Result;
+use serde_json::{Value, json};
 
 pub use self::tables::markdown;
 use crate::Context;
-use crate::results::Results;
+use crate::results::{Results, Row};
 
 pub fn write_files(results: &Results, folder: &Path) -> Result<()> {
-    let json = serde_json::to_value(results).expect("results are plain data");
+    let mut json = serde_json::to_value(results).expect("results are plain data");
+    for (index, row) in results.rows.iter().enumerate() {
+        json["rows"][index]["summary"] = summary(results, row);
+    }
     let files = [
         ("bench.md", markdown(results)),
         ("bench.json", format!("{json:#}\n")),
@@ -26,8 +30,18 @@ pub fn write_files(results: &Results, folder: &Path) -> Result<()> {
     })
 }
 
+/// What the table says of `row`, so that a program need not work it out from the samples.
+fn summary(results: &Results, row: &Row) -> Value {
+    json!({
+        "cinderbox": {"median": row.cinderbox.median(), "interval": row.cinderbox.interval()},
+        "firecracker": {"median": row.firecracker.median(), "interval": row.firecracker.interval()},
+        "ratio": {"median": row.ratio(), "interval": row.ratio_interval()},
+        "verdicts": row.targets.iter().map(|&target| results.verdict(row, target)).collect::<Vec<_>>(),
+    })
+}
+
 /// One measurement to a line. Each names the clock, so that no extract can pass for a hardware figure.
-fn samples(results: &Results, clock: &serde_json::Value) -> String {
+fn samples(results: &Results, clock: &Value) -> String {
     let (mut text, clock) = (String::from("clock,row,monitor,run,measure,unit,value\n"), clock.as_str().unwrap_or(""));
     for row in &results.rows {
         for (side, series) in row.sides() {
@@ -50,19 +64,28 @@ fn samples(results: &Results, clock: &serde_json::Value) -> String {
                     parts.iter().for_each(|part| line(&run, &format!("{kind} {}", part.name), "ms", Some(part.ms)));
                 }
             }
+            for (index, phases) in series.boots.iter().enumerate() {
+                let run = format!("boot-{index}");
+                phases.iter().for_each(|part| line(&run, &format!("boot {}", part.name), "ms", Some(part.ms)));
+            }
         }
     }
     text
 }
 
-fn host(host: &serde_json::Value) -> String {
-    let lines = host
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !value.is_null())
-        .map(|(name, value)| format!("{name},{}\n", value.as_str().map_or_else(|| value.to_string(), cell)));
-    "property,value\n".to_owned() + &lines.collect::<String>()
+fn host(host: &Value) -> String {
+    let mut text = String::from("property,value\n");
+    let mut line = |name: &str, value: &Value| {
+        text += &format!("{name},{}\n", value.as_str().map_or_else(|| value.to_string(), cell));
+    };
+    for (name, value) in host.as_object().into_iter().flatten() {
+        match value {
+            Value::Null => {}
+            Value::Object(parts) => parts.iter().for_each(|(part, value)| line(&format!("{name}.{part}"), value)),
+            _ => line(name, value),
+        }
+    }
+    text
 }
 
 fn cell(text: &str) -> String {

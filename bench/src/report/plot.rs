@@ -24,9 +24,9 @@ struct Canvas {
 pub fn svg(results: &Results) -> String {
     let mut canvas = Canvas { y: MARGIN, ..Canvas::default() };
     canvas.text(MARGIN, "bold", &results.host.statement);
-    for sentence in results.host.summary().split_inclusive(". ") {
+    for line in results.host.summary().lines() {
         canvas.y += LINE;
-        canvas.text(MARGIN, "normal", sentence);
+        canvas.text(MARGIN, "normal", line);
     }
     canvas.y += 1.5 * LINE;
     canvas.text(SAMPLES_LEFT, "normal", "Samples and median. Only rows that are compared share a scale.");

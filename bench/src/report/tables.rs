@@ -1,7 +1,8 @@
 //! Markdown tables, padded so that they also read well in a terminal.
 
 use crate::host::Clock;
-use crate::results::{PHASES, Profile, Results, Row, Series, Target, median, percentile};
+use crate::results::{PHASES, Profile, Results, Row, Series, Target};
+use crate::statistics::{Interval, MIN_SAMPLES, Verdict, median, percentile};
 
 pub fn markdown(results: &Results) -> String {
     let host = &results.host;
@@ -9,9 +10,13 @@ pub fn markdown(results: &Results) -> String {
     blocks.extend(figures(results));
     blocks.extend(phases(&results.rows).map(|table| format!("Medians of whole runs, with times in ms:\n\n{table}")));
     blocks.extend(steps(&results.rows).map(|table| format!("Median steps of our monitor, in ms:\n\n{table}")));
+    blocks.extend(boots(&results.rows).map(|table| format!("Median phases inside a booting guest, in ms:\n\n{table}")));
     let mut notes = results.notes.clone();
     if host.clock != Clock::Counted && results.rows.iter().any(|row| !row.targets.is_empty()) {
         notes.push("The targets are set for the counted clock, so they are not judged here.".into());
+    }
+    if results.rows.iter().any(|row| row.cinderbox.interval().is_none()) {
+        notes.push(format!("A row with fewer than {MIN_SAMPLES} samples has no interval, and is not judged."));
     }
     blocks.extend((!notes.is_empty()).then(|| notes.iter().map(|note| format!("- {note}\n")).collect()));
     blocks.join("\n")
@@ -22,26 +27,29 @@ fn figures(results: &Results) -> Option<String> {
         let mut cells = vec![row.id.clone(), format!("{} ({})", row.title, <&str>::from(row.unit))];
         cells.push(row.cinderbox.samples.len().to_string());
         for series in [&row.cinderbox, &row.firecracker] {
-            cells.extend([50, 90, 99].map(|rank| decimal(percentile(series.values(), rank))));
+            cells.extend([decimal(series.median()), range(series.interval())]);
+            cells.extend([90, 99].map(|rank| decimal(percentile(series.values(), rank))));
         }
         let baseline = row.baseline.as_ref().map(|baseline| format!(" of {}", baseline.id));
         cells.push(decimal(row.ratio()) + &baseline.unwrap_or_default());
-        let target = |&target: &Target| describe(row, target, results.host.clock == Clock::Counted);
+        cells.push(range(row.ratio_interval()));
+        let target = |&target: &Target| describe(row, target, results.verdict(row, target));
         cells.push(row.targets.iter().map(target).collect::<Vec<_>>().join("; "));
         cells
     };
-    let header = "Row,What,n,p50,p90,p99,Firecracker p50,p90,p99,Ratio,Target";
+    let header = "Row,What,n,p50,Interval,p90,p99,Firecracker p50,Interval,p90,p99,Ratio,Interval,Target";
     table(header.split(','), 2, results.rows.iter().map(line).collect())
 }
 
-fn describe(row: &Row, target: Target, judged: bool) -> String {
+fn describe(row: &Row, target: Target, verdict: Option<Verdict>) -> String {
     let limit = match target {
         Target::Ratio(limit) => format!("ratio ≤ {limit}"),
         Target::Value(limit) => format!("≤ {limit} {}", <&str>::from(row.unit)),
     };
-    match row.meets(target).filter(|_| judged) {
-        Some(true) => limit + ": met",
-        Some(false) => limit + ": **missed**",
+    match verdict {
+        Some(Verdict::Met) => limit + ": met",
+        Some(Verdict::WithinNoise) => limit + ": within noise",
+        Some(Verdict::Missed) => limit + ": **missed**",
         None => limit,
     }
 }
@@ -82,6 +90,18 @@ fn steps(rows: &[Row]) -> Option<String> {
     table(["Step"].into_iter().chain(rows.iter().map(|row| row.id.as_str())), 1, names.iter().map(line).collect())
 }
 
+fn boots(rows: &[Row]) -> Option<String> {
+    let row = rows.iter().find(|row| !row.cinderbox.boots.is_empty())?;
+    let line = |name: &String| {
+        let time = |series: &Series| {
+            decimal(median(series.boots.iter().flatten().filter(|part| part.name == *name).map(|part| part.ms)))
+        };
+        vec![name.clone(), time(&row.cinderbox), time(&row.firecracker)]
+    };
+    let lines = row.cinderbox.boots[0].iter().map(|part| line(&part.name)).collect();
+    table("Phase,cinderbox,Firecracker".split(','), 1, lines)
+}
+
 /// The first `labels` columns are aligned left. Empty columns are left out, and so is a table with no lines.
 fn table<'a>(header: impl Iterator<Item = &'a str>, labels: usize, lines: Vec<Vec<String>>) -> Option<String> {
     let mut text = vec![String::from("|"); lines.len() + 2];
@@ -101,6 +121,10 @@ fn decimal(value: Option<f64>) -> String {
     value.map(|value| format!("{value:.2}")).unwrap_or_default()
 }
 
+fn range(interval: Option<Interval>) -> String {
+    interval.map(|Interval { low, high }| format!("{low:.2}–{high:.2}")).unwrap_or_default()
+}
+
 fn whole(counts: impl Iterator<Item = u64>) -> String {
     median(counts.map(|count| count as f64)).map(|count| count.to_string()).unwrap_or_default()
 }
@@ -111,16 +135,16 @@ mod tests {
     use crate::host::Host;
 
     fn report(clock: Clock) -> String {
-        let mut results = Results::new(Host { clock, ..Host::describe("/".as_ref(), None) });
-        let row = Row::new("pipe", "a | b", [Series::of([6.0]), Series::of([10.0])]);
-        results.rows.push(row.target(Target::Ratio(0.5)).target(Target::Value(7.0)));
-        markdown(&results)
+        let row = Row::new("pipe", "a | b", [Series::of([5.5, 6.0, 6.0, 6.0, 6.5]), Series::of([10.0; 5])]);
+        let row = row.target(Target::Ratio(0.5)).target(Target::Ratio(0.62)).target(Target::Value(7.0));
+        markdown(&Results::new(Host { clock, ..Host::default() }, vec![row], Vec::new()))
     }
 
     #[test]
     fn targets_are_judged_on_the_counted_clock_alone() {
-        assert!(report(Clock::Counted).contains("|  0.60 | ratio ≤ 0.5: **missed**; ≤ 7 ms: met |"));
-        assert!(report(Clock::Emulated).contains("|  0.60 | ratio ≤ 0.5; ≤ 7 ms |"));
+        let judged = "|  0.60 | 0.55–0.65 | ratio ≤ 0.5: **missed**; ratio ≤ 0.62: within noise; ≤ 7 ms: met |";
+        assert!(report(Clock::Counted).contains(judged));
+        assert!(report(Clock::Emulated).contains("|  0.60 | 0.55–0.65 | ratio ≤ 0.5; ratio ≤ 0.62; ≤ 7 ms |"));
     }
 
     #[test]

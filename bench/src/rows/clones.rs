@@ -4,27 +4,31 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use cinderbox_sandbox::Result;
+use rustix::process::Pid;
 
 use super::guest::{Guest, TIME_TO_LIVE};
 use crate::firecracker::Firecracker;
 use crate::results::{Row, Series, Target, Unit, milliseconds};
 use crate::session::{REST, Session};
-use crate::workload::{MEMORY_MIB, Workload, now};
+use crate::workload::{MEMORY_MIB, Start, Workload, now};
 use crate::{family, host, ours};
 
 const FEW: usize = 5;
 const MANY: usize = 50;
+/// So many clones make one sample of `MemAvailable`.
+const BATCH: usize = 10;
+const MIB: f64 = 1024.0 * 1024.0;
 /// For guests to finish what they deferred, and for the host to fold its counts of free pages.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 const IDLE_SECONDS: usize = 10;
 
-/// Each figure is for one sandbox.
-#[derive(Clone, Copy)]
+/// Each sample is a figure for one clone.
+#[derive(Default)]
 struct Census {
-    pss_mib: f64,
-    unavailable_mib: f64,
-    wake_ups: f64,
-    later_wake_ups: f64,
+    pss_mib: Series,
+    unavailable_mib: Series,
+    wake_ups: Series,
+    later_wake_ups: Series,
 }
 
 /// The sides do not take turns here, since each needs the host's memory to itself.
@@ -32,19 +36,18 @@ pub fn measure(session: &Session) -> Result<Vec<Row>> {
     session.sample(&session.entrants(&Workload::nothing()), 0, || Ok(()))?;
     let (ours, [with_few, with_many]) = our_clones(session)?;
     session.family.reap_except(&[])?;
-    let theirs = session.firecracker.as_ref().map(|it| their_clones(session, it)).transpose()?;
-    let row = |id, title, figure: fn(Census) -> f64| {
-        Row::new(id, title, [Some(ours), theirs].map(|census| Series::of(census.map(figure)))).unit(Unit::Mebibytes)
-    };
+    let theirs = session.firecracker.as_ref().map(|it| their_clones(session, it)).transpose()?.unwrap_or_default();
+    let pss = Row::new("pss", "each of 50 idle clones, by PSS", [ours.pss_mib, theirs.pss_mib]);
+    let available = Row::new("available", "the same, by MemAvailable", [ours.unavailable_mib, theirs.unavailable_mib]);
+    let idle = Row::new("idle", "wake-ups of a new idle clone", [ours.wake_ups, theirs.wake_ups]);
+    let later = Row::new("idle-later", "the same, in the next 30 s", [ours.later_wake_ups, theirs.later_wake_ups]);
     let few = Row::ours("alive-5", "`create` with 5 alive", with_few);
     let many = Row::ours("alive-50", "`create` with 50 alive", with_many).against(&few);
     Ok(vec![
-        row("pss", "each of 50 idle clones, by PSS", |it| it.pss_mib).target(Target::Ratio(0.7)),
-        row("available", "the same, by MemAvailable", |it| it.unavailable_mib).target(Target::Ratio(0.7)),
-        row("idle", "wake-ups of a new idle clone", |it| it.wake_ups).unit(Unit::PerSecond).target(Target::Value(1.0)),
-        row("idle-later", "the same, in the next 30 s", |it| it.later_wake_ups)
-            .unit(Unit::PerSecond)
-            .target(Target::Value(1.0)),
+        pss.unit(Unit::Mebibytes).target(Target::Ratio(0.7)),
+        available.unit(Unit::Mebibytes).target(Target::Ratio(0.7)),
+        idle.unit(Unit::PerSecond).target(Target::Value(1.0)),
+        later.unit(Unit::PerSecond).target(Target::Value(1.0)),
         few,
         many.target(Target::Ratio(1.3)),
     ])
@@ -70,28 +73,50 @@ fn our_clones(session: &Session) -> Result<(Census, [Series; 2])> {
         (0..session.samples).map(sample).collect::<Result<Vec<_>>>().map(Series::of)
     };
     let (mut guests, mut with_few) = (Vec::new(), Series::default());
-    let available = settled_memory();
-    for index in 0..MANY {
-        session.step("clone", index, MANY)?;
+    let census = census(session, |index| {
         let (guest, _) = create(&format!("clone-{index}"))?;
         guest.run(&["true"])?;
         guests.push(guest);
         if guests.len() == FEW {
             with_few = one_more()?;
         }
-    }
-    Ok((census(session, available)?, [with_few, one_more()?]))
+        Ok(())
+    })?;
+    Ok((census, [with_few, one_more()?]))
 }
 
 fn their_clones(session: &Session, firecracker: &Firecracker) -> Result<Census> {
     // The copies of its scratch disk are made first, so that they do not count.
-    let mut machines = (0..MANY).map(|_| firecracker.vacant()).collect::<Result<Vec<_>>>()?;
-    let available = settled_memory();
-    for (index, machine) in machines.iter_mut().enumerate() {
-        session.step("Firecracker's clone", index, MANY)?;
-        firecracker.revive(&session.bench_store, machine)?;
+    let mut machines = (0..MANY).map(|_| firecracker.vacant(&Start::Restored)).collect::<Result<Vec<_>>>()?;
+    census(session, |index| firecracker.revive(&session.bench_store, &mut machines[index]))
+}
+
+/// Has `start` bring each clone to life, and measures them.
+fn census(session: &Session, mut start: impl FnMut(usize) -> Result<()>) -> Result<Census> {
+    let (mut clones, mut unavailable_mib) = (Vec::<Vec<Pid>>::new(), Vec::new());
+    let mut available = settled_memory();
+    for index in 0..MANY {
+        session.step("clone", index, MANY)?;
+        let earlier = session.family.members();
+        start(index)?;
+        clones.push(session.family.members().into_iter().filter(|process| !earlier.contains(process)).collect());
+        if clones.len().is_multiple_of(BATCH) {
+            let before = std::mem::replace(&mut available, settled_memory());
+            unavailable_mib.push((before as f64 - available as f64) / MIB / BATCH as f64);
+        }
     }
-    census(session, available)
+    let pss_mib = |processes: &Vec<Pid>| {
+        processes.iter().copied().map(family::proportional_set_size).sum::<Result<u64>>().map(|sum| sum as f64 / MIB)
+    };
+    let pss_mib = Series::of(clones.iter().map(pss_mib).collect::<Result<Vec<_>>>()?);
+    // A young kernel reseeds its generator every second, and then ever more rarely. Only the last batch is still young.
+    let youngest = &clones[MANY - BATCH..];
+    Ok(Census {
+        pss_mib,
+        unavailable_mib: Series::of(unavailable_mib),
+        wake_ups: wake_ups(session, youngest, IDLE_SECONDS)?,
+        later_wake_ups: wake_ups(session, youngest, 3 * IDLE_SECONDS)?,
+    })
 }
 
 fn settled_memory() -> u64 {
@@ -99,22 +124,15 @@ fn settled_memory() -> u64 {
     host::available_memory()
 }
 
-/// Of all processes that the benchmark has running. The host had `available` bytes before they started.
-fn census(session: &Session, available: u64) -> Result<Census> {
-    let each_mib = |bytes: f64| bytes / f64::from(1 << 20) / MANY as f64;
-    let unavailable_mib = each_mib(available as f64 - settled_memory() as f64);
-    let processes = session.family.members();
-    let pss = processes.iter().copied().map(family::proportional_set_size).sum::<Result<u64>>()?;
-    let switches = || processes.iter().copied().map(family::context_switches).sum::<u64>();
-    let rate = |seconds: usize| -> Result<f64> {
-        let (began, before) = (now(), switches());
-        for second in 0..seconds {
-            session.step("idle, second", second, seconds)?;
-            sleep(Duration::from_secs(1));
-        }
-        Ok(switches().saturating_sub(before) as f64 / (now() - began).as_secs_f64() / MANY as f64)
-    };
-    // A young kernel reseeds its generator every second, and then ever more rarely.
-    let (wake_ups, later_wake_ups) = (rate(IDLE_SECONDS)?, rate(3 * IDLE_SECONDS)?);
-    Ok(Census { pss_mib: each_mib(pss as f64), unavailable_mib, wake_ups, later_wake_ups })
+/// How often in a second the processes of each clone leave a CPU.
+fn wake_ups(session: &Session, clones: &[Vec<Pid>], seconds: usize) -> Result<Series> {
+    let switches = |processes: &Vec<Pid>| processes.iter().copied().map(family::context_switches).sum::<u64>();
+    let (began, before) = (now(), clones.iter().map(switches).collect::<Vec<_>>());
+    for second in 0..seconds {
+        session.step("idle, second", second, seconds)?;
+        sleep(Duration::from_secs(1));
+    }
+    let elapsed = (now() - began).as_secs_f64();
+    let rate = |(processes, before)| switches(processes).saturating_sub(before) as f64 / elapsed;
+    Ok(Series::of(clones.iter().zip(before).map(rate)))
 }

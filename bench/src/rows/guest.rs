@@ -3,9 +3,9 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use cinderbox_sandbox::{Command, Options, Result, Sandbox, Settings, printable};
+use cinderbox_sandbox::{Options, Result, Sandbox, Settings};
 
-use crate::failure;
+use crate::preparation::Step;
 use crate::session::Session;
 
 /// Ends the sandboxes of a benchmark that was killed outright.
@@ -26,12 +26,7 @@ impl Guest {
     }
 
     pub fn run(&self, argv: &[&str]) -> Result<()> {
-        let output = self.exec(&Command::new(argv))?.output()?;
-        if output.report.status == 0 {
-            return Ok(());
-        }
-        let why = output.report.message.unwrap_or_else(|| printable(&output.stderr));
-        Err(failure(format!("`{:.60}` failed in the guest: {why}", argv.join(" ")), ""))
+        Step::new(argv).run(|command| self.exec(command))
     }
 }
 

@@ -1,21 +1,24 @@
 //! The rows, in the groups that `--only` names.
 
+mod boot;
 mod clones;
 mod guest;
 mod network;
 mod pool;
 mod runs;
+mod saved;
 mod saves;
 mod workspace;
 
 use cinderbox_sandbox::{Error, ErrorKind, Result};
 
+pub use self::saved::{Wheel, read_wheels};
 use crate::Arguments;
 use crate::results::Row;
 use crate::session::Session;
 
-const DEFAULT: &str =
-    "restore python cold snapshot stdout stdin image scratch clones exec save fork policy download pool";
+const DEFAULT: &str = "restore python cold saved git imports large pytest snapshot stdout stdin image scratch \
+    clones exec save fork policy download pool";
 const OPTIONAL: &str = "chain sweep burst evicted workspace";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
@@ -28,7 +31,7 @@ pub fn select(arguments: &Arguments) -> Result<Vec<&'static str>> {
     let is_named = |group: &str| arguments.only.iter().any(|name| name == group || name == "all");
     let mut groups: Vec<_> =
         all().filter(|&group| is_named(group) || group == "burst" && arguments.burst.is_some()).collect();
-    if !arguments.own.is_empty() {
+    if !arguments.run_options.is_empty() || !arguments.argv.is_empty() {
         groups.insert(0, "own");
     }
     Ok(if groups.is_empty() { DEFAULT.split(' ').collect() } else { groups })
@@ -39,7 +42,12 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "own" => runs::own(session),
         "restore" => runs::restore(session),
         "python" => runs::python(session),
-        "cold" => runs::cold(session, notes),
+        "cold" => boot::cold(session, notes),
+        "saved" => saved::one_command(session),
+        "git" => runs::git(session),
+        "imports" => runs::imports(session),
+        "large" => runs::large(session),
+        "pytest" => saved::pytest(session, notes),
         "stdout" | "stdin" | "image" | "scratch" => runs::transfer(session, group),
         "policy" => network::policy(session),
         "download" => network::download(session),

@@ -18,8 +18,7 @@ pub fn policy(session: &Session) -> Result<Vec<Row>> {
     let start = granted(&["--allow", "example.org", "--allow", "*.example.net:8443", "--secret", &secret]);
     let [none, some] =
         in_turns(session, [&Workload::nothing(), &Workload { start, ..Workload::nothing() }], session.samples)?;
-    let base = none.median().unwrap_or_default();
-    let extra = Series::of(some.values().map(|time| time - base));
+    let extra = some.minus(&none);
     Ok(vec![
         Row::ours("policy-none", "`run true` with no grant", none),
         Row::ours("policy", "with two rules and a secret, less that", extra).target(Target::Value(1.0)),

@@ -11,12 +11,9 @@ use serde_json::Value;
 
 use super::runs::stopwatch;
 use crate::results::{Row, Series, Target};
-use crate::session::{REST, Session, Side};
-use crate::workload::{MEMORY_MIB, Workload};
+use crate::session::{REST, Session, WARM_UPS};
+use crate::workload::MEMORY_MIB;
 use crate::{Context, failure};
-
-/// The first sample also pays for the server's own first steps.
-const WARM_UPS: usize = 1;
 
 pub fn measure(session: &Session) -> Result<Vec<Row>> {
     let (server, mut times, rounds) = (Server::start(session)?, Vec::new(), WARM_UPS + session.samples);
@@ -29,14 +26,9 @@ pub fn measure(session: &Session) -> Result<Vec<Row>> {
         times.push(stopwatch(|| server.claim_and_run().map(|claimed| id = claimed))?);
         server.call(&format!("DELETE /sandboxes/{id}"))?;
     }
-    drop(server);
-    session.family.reap_except(&[])?;
-
-    let workload = Workload::nothing();
-    let entrants: Vec<_> = session.firecracker.iter().map(|it| (Side::Theirs(it), &workload)).collect();
-    let theirs = session.sample(&entrants, session.samples, || Ok(()))?.pop().unwrap_or_default();
-    let sides = [Series::of(times.into_iter().skip(WARM_UPS)), Series::of(theirs.values())];
-    Ok(vec![Row::new("pool", "create from a pool and run `true`, over HTTP", sides).target(Target::Ratio(0.25))])
+    // Firecracker has no server or pool to compare with.
+    let times = Series::of(times.into_iter().skip(WARM_UPS));
+    Ok(vec![Row::ours("pool", "create from a pool and run `true`, over HTTP", times).target(Target::Value(3.5))])
 }
 
 /// Stopped when dropped.

@@ -10,31 +10,26 @@ use rustix::fs::Advice;
 
 use super::guest::Guest;
 use crate::results::{Row, Series, Target, milliseconds};
-use crate::session::{Session, Side};
-use crate::workload::{MEMORY_MIB, Ready, Start, Workload, now, words};
-use crate::{Context, failure, host, ours};
+use crate::session::{Session, Side, WARM_UPS};
+use crate::workload::{Input, MEMORY_MIB, PYTHON, Ready, Size, Start, Workload, now, words};
+use crate::{Context, host, ours};
 
 pub fn restore(session: &Session) -> Result<Vec<Row>> {
     let sides = session.compare(&Workload::nothing(), session.samples)?;
     let cpu = sides.each_ref().map(|series| Series::of(series.samples.iter().filter_map(|sample| sample.cpu_ms)));
-    let jail = Series::of(sides[0].profiles.iter().map(|profile| {
-        profile.steps.iter().filter(|step| step.name.starts_with("jail")).map(|step| step.ms).sum::<f64>()
-    }));
+    let (jail, vcpu) = (sides[0].of_steps("jail"), sides[0].of_steps("create the vCPUs"));
     Ok(vec![
         Row::new("restore", "restore to the exit of `true`", sides).target(Target::Ratio(0.5)),
         Row::new("cpu", "host CPU for its whole life", cpu).target(Target::Ratio(0.7)),
         Row::ours("jail", "the jail's part of it", jail).target(Target::Value(1.5)),
+        Row::ours("vcpu", "creating the vCPU, in a restore", vcpu).target(Target::Value(1.0)),
     ])
 }
 
 pub fn python(session: &Session) -> Result<Vec<Row>> {
-    const ARGV: [&str; 3] = ["python3", "-c", "print(1)"];
-    let restored = session.compare(&Workload::new(&ARGV, 2), session.samples)?;
-    let running = in_running_guests(session, &ARGV)?;
-    let extra = [0, 1].map(|side| {
-        let base = running[side].median().unwrap_or_default();
-        Series::of(restored[side].values().map(|time| time - base))
-    });
+    let restored = session.compare(&Workload::python(), session.samples)?;
+    let running = in_running_guests(session, &PYTHON)?;
+    let extra = [0, 1].map(|side| restored[side].minus(&running[side]));
     Ok(vec![
         Row::new("python", "restore to the exit of `python3 -c 'print(1)'`", restored),
         Row::new("python-running", "Python in a running guest", running),
@@ -44,11 +39,10 @@ pub fn python(session: &Session) -> Result<Vec<Row>> {
 
 /// The time of `argv` in a guest that has run it before. Neither side starts a process on the host for it.
 fn in_running_guests(session: &Session, argv: &[&str]) -> Result<[Series; 2]> {
-    const WARM_UPS: usize = 2;
     let (bench_store, ours) = (&session.bench_store, Guest::restored(session, MEMORY_MIB)?);
     let mut theirs = None;
     if let Some(firecracker) = &session.firecracker {
-        firecracker.revive(bench_store, theirs.insert(firecracker.vacant()?))?;
+        firecracker.revive(bench_store, theirs.insert(firecracker.vacant(&Start::Restored)?))?;
     }
     let (mut times, rounds) = ([Vec::new(), Vec::new()], WARM_UPS + session.samples);
     for round in 0..rounds {
@@ -72,14 +66,25 @@ pub fn stopwatch(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     work().map(|()| milliseconds(now() - began))
 }
 
-pub fn cold(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
-    let sides = session.compare(&Workload { start: Start::Cold, ..Workload::nothing() }, session.samples)?;
-    notes.extend(session.firecracker.as_ref().map(|firecracker| match firecracker.huge_pages {
-        true => "cold: Firecracker booted on the host's pool of huge pages.".into(),
-        false => "cold: the host had no pool of huge pages for Firecracker (vm.nr_hugepages=128 gives it one).".into(),
-    }));
-    let row = Row::new("cold", "cold boot to the exit of `true`", sides);
-    Ok(vec![row.target(Target::Ratio(0.9)).target(Target::Value(35.0))])
+/// A program that no template has run.
+pub fn git(session: &Session) -> Result<Vec<Row>> {
+    let sides = session.compare(&Workload::any_output(&["git", "--version"]), session.samples)?;
+    Ok(vec![Row::new("git", "restore to the exit of `git --version`", sides).target(Target::Ratio(0.6))])
+}
+
+pub fn imports(session: &Session) -> Result<Vec<Row>> {
+    let sides =
+        session.compare(&Workload::new(&["python3", "-c", "import json, re, subprocess"], 0), session.samples)?;
+    Ok(vec![Row::new("imports", "`python3 -c 'import json, re, subprocess'`", sides).target(Target::Ratio(0.7))])
+}
+
+pub fn large(session: &Session) -> Result<Vec<Row>> {
+    if let Some(firecracker) = &session.firecracker {
+        firecracker.keep(firecracker.warmed(&session.bench_store, Size::LARGE)?, &Start::Large)?;
+    }
+    let sides = session.compare(&Workload { start: Start::Large, ..Workload::nothing() }, session.samples)?;
+    let row = Row::new("large", "`true` with 2 vCPUs and 2 GiB", sides);
+    Ok(vec![row.target(Target::Ratio(0.6)).target(Target::Value(10.0))])
 }
 
 fn dd(operands: &[&str], output: usize) -> Workload {
@@ -87,7 +92,7 @@ fn dd(operands: &[&str], output: usize) -> Workload {
 }
 
 pub fn dd_from_stdin() -> Workload {
-    Workload { input_mib: 64, ..dd(&["of=/dev/null"], 0) }
+    Workload { input: Some(Input::filler(64)), ..dd(&["of=/dev/null"], 0) }
 }
 
 pub fn transfer(session: &Session, id: &str) -> Result<Vec<Row>> {
@@ -166,8 +171,8 @@ pub fn evicted(session: &Session, notes: &mut Vec<String>) -> Result<Vec<Row>> {
         notes.push("evicted: not measured, since a store in memory has nothing to evict.".into());
         return Ok(Vec::new());
     }
-    let folders =
-        || [&session.bench_store.templates].into_iter().chain(session.firecracker.iter().map(|it| &it.template));
+    let theirs = session.firecracker.as_ref().map(|it| it.snapshot(&Start::Restored));
+    let folders = || [&session.bench_store.templates].into_iter().chain(&theirs);
     let evict_all = || folders().try_for_each(|folder| evict(folder)).to("evict a snapshot from the page cache");
     let workload = Workload::nothing();
     let mut all = session.sample(&session.entrants(&workload), session.samples, evict_all)?.into_iter();
@@ -199,17 +204,9 @@ pub fn exec(session: &Session) -> Result<Vec<Row>> {
     Ok(vec![Row::ours("exec", "`exec NAME true`", Series::of(times)).target(Target::Value(3.0))])
 }
 
-/// The user's words are a command, or options of `run` that `--` and a command may follow.
 pub fn own(session: &Session) -> Result<Vec<Row>> {
-    let (own, nothing) = (&session.own[..], words(&["true"]));
-    let (options, argv) = match own.iter().position(|word| word == "--") {
-        _ if !own[0].as_encoded_bytes().starts_with(b"-") => (&[][..], own),
-        Some(split) => (&own[..split], &own[split + 1..]),
-        None => (own, &nothing[..]),
-    };
-    if argv.is_empty() {
-        return Err(failure("there is no command after --", "give one, or leave out -- to measure `true`"));
-    }
+    let (options, nothing) = (&session.run_options[..], words(&["true"]));
+    let argv = if session.argv.is_empty() { &nothing[..] } else { &session.argv[..] };
     // Firecracker can join in only on the standard machine.
     let start = if options.is_empty() { Start::Restored } else { Start::Own(options.into()) };
     let sides = session.compare(&Workload { argv: argv.into(), start, ..Workload::default() }, session.samples)?;

@@ -8,7 +8,7 @@ use super::runs::stopwatch;
 use crate::firecracker::{self, Snapshot};
 use crate::results::{Row, Series, Target, milliseconds};
 use crate::session::{Session, Side};
-use crate::workload::{MEMORY_MIB, Start, Workload, words};
+use crate::workload::{MEMORY_MIB, Size, Start, Workload, words};
 use crate::{failure, ours};
 
 const SAVED: &str = "saved";
@@ -38,14 +38,15 @@ pub fn first(session: &Session) -> Result<Vec<Row>> {
         session.family.reap_except(&[])?;
         let Some(theirs) = &session.firecracker else { continue };
         for (kind, times) in [(Snapshot::Full, &mut full), (Snapshot::Diff, &mut diff)] {
-            let machine = &mut theirs.warmed(&session.bench_store)?;
+            let machine = &mut theirs.warmed(&session.bench_store, Size::STANDARD)?;
             times.push(stopwatch(|| firecracker::save(machine, kind).and_then(|()| firecracker::resume(machine)))?);
         }
     }
     let row = Row::new("snapshot", "first snapshot of a booted guest", [own.clone(), full].map(Series::of));
     let mut rows = vec![row.target(Target::Ratio(0.25))];
     if !diff.is_empty() {
-        rows.push(Row::new("snapshot-diff", "the same, against its diff snapshot", [own, diff].map(Series::of)));
+        let row = Row::new("snapshot-diff", "the same, against its diff snapshot", [own, diff].map(Series::of));
+        rows.push(row.target(Target::Ratio(0.8)));
     }
     Ok(rows)
 }
@@ -84,7 +85,7 @@ pub fn fork(session: &Session) -> Result<Vec<Row>> {
     };
     let small = Row::ours("fork-1M", "a fork's pause with 1 MiB changed", pauses(1, session.samples)?);
     let large = Row::ours("fork-64M", "a fork's pause with 64 MiB changed", pauses(64, session.few_samples())?);
-    Ok(vec![small.target(Target::Value(20.0)), large])
+    Ok(vec![small.target(Target::Value(20.0)), large.target(Target::Value(40.0))])
 }
 
 pub fn chain(session: &Session) -> Result<Vec<Row>> {

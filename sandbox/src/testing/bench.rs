@@ -62,6 +62,18 @@ impl BenchStore {
         self.staging.path()
     }
 
+    /// The guest kernel's SHA-256.
+    pub fn kernel_hash(&self) -> Result<String> {
+        let digest =
+            ring::digest::digest(&ring::digest::SHA256, &std::fs::read(&self.kernel).on("read", &self.kernel)?);
+        Ok(digest.as_ref().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}")))
+    }
+
+    /// The checksum that the store has on record for the image. Hashing all of it would take an emulator a minute.
+    pub fn image_hash(&self) -> String {
+        format!("crc32:{:08x}", self.info.crc32)
+    }
+
     /// Starts `command` over a `socket` that leads to the agent, with the same code as `run` and `exec`.
     pub fn start(&self, socket: UnixStream, wake: bool, command: &Command) -> Result<Process> {
         let wake = wake.then(|| wake_request(HOSTNAME, None, None));
