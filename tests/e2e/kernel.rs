@@ -66,6 +66,19 @@ os.system("""echo :cat:E::shown::/bin/cat: >/proc/sys/fs/binfmt_misc/register
     assert_eq!(python(&[], &format!("{LIBC}{program}")).ok(), "backing\ninterpreted\n");
 }
 
+/// `kernel-config/build` edits the code behind both.
+#[test]
+fn modules_show_their_parameters_and_a_new_device_is_announced() {
+    let program = r#"
+for name in "overlay/parameters/index", "overlay/parameters/metacopy", "loop/parameters/max_part":
+    print(open("/sys/module/" + name).read().strip())
+events = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 15); events.bind((0, 1))
+fcntl.ioctl(os.open("/dev/loop-control", os.O_RDWR), 0x4c82)
+while not events.recv(4096).startswith(b"add@/devices/virtual/block/loop0"): pass
+"#;
+    assert_eq!(python(&[], &format!("{LIBC}{program}")).ok(), "N\nN\n0\n");
+}
+
 #[test]
 fn what_a_container_engine_makes_has_every_controller_and_stays_within_the_sandboxs_limits() {
     let script = "cd /sys/fs/cgroup; cat cgroup.controllers pids.max; cut -d- -f1 /proc/self/cgroup
