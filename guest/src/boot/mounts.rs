@@ -29,6 +29,7 @@ pub fn enter_root() -> Result<()> {
     format_scratch_disk().or_cannot(format_args!("format the scratch disk {SCRATCH_DISK}"))?;
     // With access times, merely running a program would write to the disk.
     mount(SCRATCH_DISK, "ext4", c"/scratch", MountFlags::NOATIME, SCRATCH_OPTIONS)?;
+    stop_bitmap_prefetch();
     mount("overlay", "overlay", c"/merged", MountFlags::NOATIME, OVERLAY_OPTIONS)?;
     ENGINES.into_iter().for_each(|engine| _ = bypass_overlay(engine));
     // After a chroot alone, the kernel would refuse to create user namespaces.
@@ -36,6 +37,14 @@ pub fn enter_root() -> Result<()> {
         .and_then(|()| rustix::mount::mount_move(c".", c"/"))
         .and_then(|()| rustix::process::chroot(c"."))
         .or_cannot("switch to the new root")
+}
+
+/// At its first allocation ext4 would prepare the bitmaps of 32 block groups, to save seeks. Here there is nothing to
+/// read, since it makes them up, and most guests never leave the first group. No mount option says so.
+fn stop_bitmap_prefetch() {
+    if mount("sysfs", "sysfs", c"/sys", MountFlags::empty(), c"").is_ok() {
+        let _ = std::fs::write("/sys/fs/ext4/vdb/mb_prefetch", "1");
+    }
 }
 
 /// An overlay cannot be the upper layer of another, so the folder gets a part of the scratch disk itself. It stays as
