@@ -21,6 +21,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // The kernel would split its huge mappings, and reuse the padding between its sections for other data. Left
     // alone, its code and constants are whole huge pages that no clone writes to.
     "rodata=off",
+    // Each of some hundred caches would begin with a slab of up to 32 KiB, most of which a boot never fills.
+    "slab_max_order=1",
     // The driver would make an interface that nobody has asked for.
     "dummy.numdummies=0",
 ];
