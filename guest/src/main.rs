@@ -11,6 +11,7 @@ mod connection;
 mod error;
 mod events;
 mod files;
+mod fragments;
 mod identity;
 mod launch;
 mod memory;

@@ -125,6 +125,9 @@ pub enum Request {
         #[n(1)]
         records: Option<Vec<Bytes>>,
     },
+    /// Sets the scattered free pages aside, so that the next commands get theirs side by side. A template follows.
+    #[n(39)]
+    Settle,
     /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
     #[n(48)]
     CopyOver {

@@ -148,6 +148,7 @@ fn a_ranged_read_is_as_recorded() {
 #[test]
 fn the_messages_for_dns_records_are_as_recorded() {
     let question = Question::Records { name: "a".into(), record_type: RecordType::Srv };
+    check("request-settle", &[Request::Settle]);
     check("reply-3", &[Reply::Asked { id: 1, question }]);
     check("request-3", &[Some(vec![bytes(b"r")]), None].map(|records| Request::Records { id: 1, records }));
 }

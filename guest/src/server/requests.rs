@@ -85,6 +85,7 @@ impl Server {
             }
             Request::Carry { id } => Ok(Outcome::Network(Purpose::Flow(id))),
             Request::Reach { port } => self.reach(port).map(Outcome::Network),
+            Request::Settle => crate::fragments::set_aside().map(|()| DONE),
             Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
         }
     }
