@@ -154,6 +154,9 @@ pub struct Run {
     /// Do without KVM, in QEMU's emulator: slow, and no security boundary
     #[arg(long)]
     pub emulate: bool,
+    /// Neither learn which memory the command touches, nor use what earlier runs have taught
+    #[arg(long)]
+    pub no_learning: bool,
     /// Write where the time went, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,

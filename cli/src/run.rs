@@ -16,11 +16,11 @@ use crate::output::{self, Spinner};
 use crate::record::Record;
 use crate::{arguments, signals, terminal};
 
-pub fn run(arguments::Run { start, process, argv, apply, emulate, trace }: arguments::Run) -> Result<u8> {
+pub fn run(arguments::Run { start, process, argv, apply, emulate, no_learning, trace }: arguments::Run) -> Result<u8> {
     reported(process.report.clone().as_deref(), || {
         let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
         command.timeout = command.timeout.or(timeout);
-        (options.trace, options.apply) = (trace.is_some(), apply);
+        (options.trace, options.apply, options.no_learning) = (trace.is_some(), apply, no_learning);
         if crate::emulate::is_wanted(emulate)? {
             return crate::emulate::run(options, &command);
         }

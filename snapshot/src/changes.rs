@@ -1,4 +1,4 @@
-//! The stream in which a monitor hands over the pages that may have changed.
+//! The stream in which a monitor hands over the pages that have changed.
 //!
 //! The monitor never writes a layer itself: one that a guest has taken over could keep the descriptor, and
 //! rewrite the memory of its clones. A record is three little-endian 64-bit numbers (kind, first page, pages)
@@ -7,7 +7,7 @@
 use std::io::{self, IoSlice, Read, Write};
 use std::ops::Range;
 
-use crate::contents::chunks;
+use crate::contents::{CHUNK_PAGES, chunks};
 use crate::{Contents, LayerWriter, PAGE, Piece, Result, Shape, Space, ZERO_PAGE, byte_len, malformed};
 
 const END: u64 = 0;
@@ -18,35 +18,72 @@ const ZEROS: u64 = 4;
 /// A shorter run of zeros is stored with its neighbours, because every gap costs a restore one more mapping.
 const SHORTEST_GAP: u64 = 16;
 
-/// Sends `bytes`, which are whole pages from page `start` on.
-pub fn send(to: &mut impl Write, space: Space, start: u64, bytes: &[u8]) -> io::Result<()> {
-    let kind = if space == Space::Memory { MEMORY } else { DISK };
-    let send_data = |to: &mut dyn Write, pages: Range<u64>| match pages.is_empty() {
-        true => Ok(()),
-        false => record(to, kind, start + pages.start, pages.end - pages.start, slice(bytes, pages)),
-    };
-    let mut sent = 0;
-    for zeros in runs(bytes.chunks_exact(byte_len(1)).map(|page| page == ZERO_PAGE)) {
-        if zeros.end - zeros.start >= SHORTEST_GAP {
-            send_data(to, sent..zeros.start)?;
-            record(to, kind | ZEROS, start + zeros.start, zeros.end - zeros.start, &[])?;
-            sent = zeros.end;
-        }
+/// Writes a stream of the pages that differ from a base.
+pub struct Sender<W> {
+    to: W,
+    base: Contents,
+    /// Room for a chunk of the base.
+    old: Vec<u8>,
+}
+
+impl<W: Write> Sender<W> {
+    pub fn new(to: W, base: Contents) -> Self {
+        Self { to, base, old: vec![0; byte_len(CHUNK_PAGES)] }
     }
-    send_data(to, sent..bytes.len() as u64 / PAGE)
+
+    pub fn stream(&self) -> &W {
+        &self.to
+    }
+
+    /// Sends what is new in `bytes`, which are whole pages from page `start` on.
+    pub fn send(&mut self, space: Space, start: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut sent = 0;
+        for zeros in runs(bytes.chunks_exact(byte_len(1)).map(|page| page == ZERO_PAGE)) {
+            if zeros.end - zeros.start >= SHORTEST_GAP {
+                self.send_data(space, start + sent, slice(bytes, sent..zeros.start))?;
+                record(&mut self.to, kind(space) | ZEROS, start + zeros.start, zeros.end - zeros.start, &[])?;
+                sent = zeros.end;
+            }
+        }
+        self.send_data(space, start + sent, &bytes[byte_len(sent)..])
+    }
+
+    /// Ends the stream.
+    pub fn finish(&mut self) -> io::Result<()> {
+        record(&mut self.to, END, 0, 0, &[])?;
+        self.to.flush()
+    }
+
+    fn send_data(&mut self, space: Space, start: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut differs = Vec::new();
+        for piece in self.base.table(space).pieces(start..start + bytes.len() as u64 / PAGE) {
+            for chunk in chunks(piece.pages) {
+                let new = slice(bytes, chunk.start - start..chunk.end - start).chunks_exact(byte_len(1));
+                if piece.source.is_none() {
+                    differs.extend(new.map(|page| page != ZERO_PAGE));
+                    continue;
+                }
+                let old = &mut self.old[..byte_len(chunk.end - chunk.start)];
+                self.base.read(space, chunk.start, old)?;
+                differs.extend(new.zip(old.chunks_exact(byte_len(1))).map(|(new, old)| new != old));
+            }
+        }
+        runs(differs.into_iter()).try_for_each(|run| {
+            record(&mut self.to, kind(space), start + run.start, run.end - run.start, slice(bytes, run))
+        })
+    }
 }
 
-/// Ends the stream.
-pub fn finish(to: &mut impl Write) -> io::Result<()> {
-    record(to, END, 0, 0, &[])
+fn kind(space: Space) -> u64 {
+    if space == Space::Memory { MEMORY } else { DISK }
 }
 
-/// Reads a whole stream, stores in `writer` the pages that differ from `base`, and returns the new contents.
+/// Reads a whole stream, stores its pages in `writer`, and returns `base` with them laid over it.
 /// The sender is not trusted: it cannot make this store more than `shape` holds.
 pub fn receive(from: &mut impl Read, shape: Shape, base: &Contents, mut writer: LayerWriter) -> Result<Contents> {
     let mut changes: [Vec<Piece>; 2] = Default::default();
     let mut reached = (Space::Memory, 0);
-    let (mut new, mut old) = (Vec::new(), Vec::new());
+    let mut buffer = Vec::new();
     loop {
         let mut header = [[0; 8]; 3];
         from.read_exact(header.as_flattened_mut())?;
@@ -69,23 +106,16 @@ pub fn receive(from: &mut impl Read, shape: Shape, base: &Contents, mut writer: 
             changes.push(Piece { pages: start..end, source: None });
             continue;
         }
+        if let Some(gap) = short_gap(base, space, changes.last(), start) {
+            changes.push(base.copy(space, gap, &mut writer)?);
+        }
+        changes.push(Piece { pages: start..end, source: Some(writer.position()) });
         for chunk in chunks(start..end) {
             let len = byte_len(chunk.end - chunk.start);
-            // They never shrink, so that no byte is cleared twice.
-            new.resize(new.len().max(len), 0);
-            old.resize(new.len(), 0);
-            let (new, old) = (&mut new[..len], &mut old[..len]);
-            from.read_exact(new)?;
-            base.read(space, chunk.start, old)?;
-            let differs = new.chunks_exact(byte_len(1)).zip(old.chunks_exact(byte_len(1))).map(|(new, old)| new != old);
-            for run in runs(differs) {
-                let pages = chunk.start + run.start..chunk.start + run.end;
-                if let Some(gap) = short_gap(base, space, changes.last(), pages.start) {
-                    changes.push(base.copy(space, gap, &mut writer)?);
-                }
-                changes.push(Piece { pages, source: Some(writer.position()) });
-                writer.append(slice(new, run))?;
-            }
+            // It never shrinks, so that no byte is cleared twice.
+            buffer.resize(buffer.len().max(len), 0);
+            from.read_exact(&mut buffer[..len])?;
+            writer.append(&buffer[..len])?;
         }
     }
 }

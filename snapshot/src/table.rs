@@ -37,6 +37,13 @@ impl Piece {
 #[cbor(transparent)]
 pub struct Table(#[n(0)] Vec<Extent>);
 
+/// It may be out of order, until it is [checked](Table::check).
+impl FromIterator<Extent> for Table {
+    fn from_iter<I: IntoIterator<Item = Extent>>(extents: I) -> Self {
+        Self(extents.into_iter().collect())
+    }
+}
+
 impl Table {
     pub fn extents(&self) -> &[Extent] {
         &self.0
@@ -62,6 +69,11 @@ impl Table {
             at = pages.end;
             Some(Piece { pages, source })
         })
+    }
+
+    /// Those of the [`pieces`](Self::pieces) that `other` has somewhere else, wholly or in part.
+    pub fn pieces_unlike<'a>(&'a self, other: &'a Self, range: Range<u64>) -> impl Iterator<Item = Piece> + 'a {
+        self.pieces(range).filter(|piece| other.pieces(piece.pages.clone()).next().as_ref() != Some(piece))
     }
 
     /// Adds `piece`, which lies after every extent so far.

@@ -25,6 +25,7 @@ mod items;
 mod jail;
 mod jobs_and_files;
 mod kernel;
+mod learning;
 mod library;
 mod lifetime;
 mod machine;

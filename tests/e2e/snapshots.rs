@@ -169,6 +169,41 @@ fn saving_and_forking_do_not_disturb_a_stream_and_every_copy_answers() {
 }
 
 #[test]
+fn a_fork_has_one_instant_of_a_guest_that_rewrites_much_memory_and_disk_meanwhile() {
+    // Each round stamps 24 MiB of memory and 2 MiB of disk, where it expects the stamp of the round before.
+    const STAMP: &str = r#"
+import mmap, os
+still, busy, block = os.urandom(1 << 20) * 24, mmap.mmap(-1, 24 << 20), mmap.mmap(-1, 64 << 10)
+disk = os.open("/stamps", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+os.ftruncate(disk, 2 << 20)
+print("ready")
+stamp, is_last = 0, False
+while not is_last:
+    is_last, next = os.path.exists("/dev/shm/stop"), stamp % 255 + 1
+    for at in range(0, len(busy), 4096):
+        assert busy[at] == stamp, "memory"
+        busy[at] = next
+    for at in range(0, 2 << 20, len(block)):
+        os.preadv(disk, [block], at)
+        assert block[0] == block[-1] == stamp, "disk"
+        block[0] = block[-1] = next
+        os.pwritev(disk, [block], at)
+    stamp = next
+assert still == still[:1 << 20] * 24
+open("/dev/shm/whole", "w")
+"#;
+    let home = Home::with_template();
+    let guest = home.create(&[]);
+    guest.start_python(STAMP);
+    let forks = [guest.fork(1), guest.fork(1)];
+    guest.save("after");
+    home.cinderbox(&["snapshot", "verify", "after"]).ok();
+    let finish = "touch /dev/shm/stop; while pgrep python3 >/dev/null; do sleep 0.2; done; test -e /dev/shm/whole";
+    forks.iter().flatten().chain([&guest]).for_each(|guest| drop(guest.sh(finish)));
+    home.sh(&["--from", "after"], finish).ok();
+}
+
+#[test]
 fn vector_registers_and_timers_survive_a_restore_on_two_vcpus() {
     // Keeps a value in the upper half of ymm7 while it counts, and returns only if that changes.
     const SPIN: &str = r#"

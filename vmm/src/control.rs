@@ -2,16 +2,18 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use cinderbox_snapshot::{Caps, Contents, CpuBaseline, Layer, Manifest, Shape, Space, Table, WorkingSet};
+use cinderbox_snapshot::{Caps, Contents, CpuBaseline, Extent, Layer, LayerId, Manifest, Shape, Space, WorkingSet};
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
+use zerocopy::IntoBytes;
 
 use crate::{Error, jail};
 
@@ -47,6 +49,15 @@ pub enum Command {
     /// Tries again the write for which the host's disk had no room.
     #[n(7)]
     Retry,
+    /// Writes the changes to a stream socket while the guest runs, if they are many. Otherwise the stream is empty.
+    #[n(8)]
+    CopyAhead,
+    /// Has the next `Save` leave out what `CopyAhead` has just sent, unless that has changed again. With the layers.
+    #[n(9)]
+    Adopt(#[n(0)] Base),
+    /// Pauses the guest to put these pages onto the adopted layers, if they are unchanged, and sends [`Event::Shared`].
+    #[n(10)]
+    Share(#[n(0)] Range<u64>),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -83,10 +94,24 @@ pub enum Origin {
         base: Base,
         #[n(1)]
         machine: ByteVec,
-        /// The pages to map ahead. With none, the monitor maps page by page, to record them.
         #[n(2)]
-        working_set: Option<WorkingSet>,
+        paging: Paging,
     },
+}
+
+/// How a restore maps memory.
+#[derive(Debug, Default, Encode, Decode)]
+pub enum Paging {
+    /// These pages ahead, and the others as the guest touches them.
+    #[n(0)]
+    Ahead(#[n(0)] WorkingSet),
+    /// The same, but page by page where the host can do that cheaply, for [`Command::Touched`].
+    #[n(1)]
+    Learning(#[n(0)] WorkingSet),
+    /// Nothing ahead, and page by page on any host. That takes too long for a run that someone waits for.
+    #[n(2)]
+    #[default]
+    Recording,
 }
 
 /// [`Contents`] without its files.
@@ -94,16 +119,20 @@ pub enum Origin {
 pub struct Base {
     #[n(0)]
     layers: Vec<Layer>,
+    /// The tables of memory and disk, as each extent's four numbers. As CBOR, they would cost a start 0.3 ms.
     #[n(1)]
-    memory: Table,
-    #[n(2)]
-    disk: Table,
+    tables: [ByteVec; 2],
 }
 
 impl Base {
     pub fn of(contents: &Contents) -> Self {
-        let [memory, disk] = [Space::Memory, Space::Disk].map(|space| contents.table(space).clone());
-        Self { layers: contents.layers(), memory, disk }
+        let tables = [Space::Memory, Space::Disk].map(|space| {
+            let extents = contents.table(space).extents().iter();
+            let numbers: Vec<_> =
+                extents.map(|extent| [extent.start, extent.len, extent.layer.0, extent.offset]).collect();
+            numbers.as_bytes().to_vec().into()
+        });
+        Self { layers: contents.layers(), tables }
     }
 
     pub(crate) fn with_files(
@@ -111,7 +140,12 @@ impl Base {
         shape: Shape,
         files: impl Iterator<Item = OwnedFd>,
     ) -> cinderbox_snapshot::Result<Contents> {
-        Contents::new(shape, self.layers.into_iter().zip(files.map(Into::into)).collect(), self.memory, self.disk)
+        let extent = |bytes: &[u8; 32]| {
+            let [start, len, layer, offset]: [u64; 4] = zerocopy::transmute!(*bytes);
+            Extent { start, len, layer: LayerId(layer), offset }
+        };
+        let [memory, disk] = self.tables.map(|bytes| bytes.as_chunks().0.iter().map(extent).collect());
+        Contents::new(shape, self.layers.into_iter().zip(files.map(Into::into)).collect(), memory, disk)
     }
 }
 
@@ -159,6 +193,8 @@ pub enum Event {
         #[n(0)]
         errno: Option<i32>,
     },
+    #[n(11)]
+    Shared,
 }
 
 /// A part of the monitor's start, which began where the one before it ended.

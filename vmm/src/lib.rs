@@ -10,6 +10,7 @@ pub mod core_scheduling;
 mod cpu;
 mod detach;
 mod error;
+mod fault_around;
 pub mod jail;
 mod layout;
 mod machine;

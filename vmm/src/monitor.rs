@@ -8,11 +8,12 @@ use std::os::unix::net::UnixStream;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::Kvm;
 
-use crate::control::{self, Command, Event};
+use crate::control::{self, Command, Event, Launch, Origin, Paging};
 use crate::cpu::Vcpus;
 use crate::error::{Cause, Context, Result};
+use crate::fault_around::FaultAround;
 use crate::layout::Slot;
-use crate::machine::Machine;
+use crate::machine::{CopyAhead, Machine};
 use crate::pagemap::Pagemap;
 use crate::seccomp::{self, Stage};
 use crate::{core_scheduling, jail, measure, report};
@@ -20,6 +21,7 @@ use crate::{core_scheduling, jail, measure, report};
 /// What woke the loop. The doorbells are numbered by their [`Slot`].
 const CONTROL: u32 = 3;
 const VSOCK_SOCKETS: u32 = 4;
+const COPY_AHEAD: u32 = 5;
 
 /// Runs as the whole of a process whose standard input is the control socket, until that socket closes.
 pub fn main() -> ! {
@@ -44,6 +46,9 @@ fn run(socket: &'static UnixStream) -> Result<std::convert::Infallible> {
     if matches!(&command, Command::Launch(launch) if launch.measure) {
         measure::begin(entered);
     }
+    let learns =
+        matches!(&command, Command::Launch(Launch { origin: Origin::Restore { paging: Paging::Learning(_), .. }, .. }));
+    let fault_around = learns.then(FaultAround::open).and_then(std::io::Result::ok);
     measure::step("receive the launch");
     let layers = jail::enter(terms, memory, disk)?;
     measure::step("jail: user, namespaces, Landlock");
@@ -55,12 +60,12 @@ fn run(socket: &'static UnixStream) -> Result<std::convert::Infallible> {
     let kvm = files.next().ok_or_else(|| Cause::Host.error("/dev/kvm did not arrive"))?;
     // SAFETY: the descriptor is owned, and handed over.
     let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
-    let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap)?;
+    let (machine, vcpus, paused) = Machine::new(launch, &kvm, files, pagemap, fault_around)?;
     drop(kvm);
     core_scheduling::request(terms.strict)?;
 
     let mut events = EventManager::new_with_capacity(8).host("create the event loop")?;
-    events.add_subscriber(Monitor { socket, machine, vcpus });
+    events.add_subscriber(Monitor { socket, machine, vcpus, copy_ahead: None });
     measure::step("event loop");
     seccomp::confine(Stage::Main)?;
     measure::step("jail: main filter");
@@ -85,6 +90,7 @@ struct Monitor {
     socket: &'static UnixStream,
     machine: Machine,
     vcpus: Vcpus,
+    copy_ahead: Option<CopyAhead>,
 }
 
 impl MutEventSubscriber for Monitor {
@@ -105,9 +111,10 @@ impl MutEventSubscriber for Monitor {
         }
     }
 
-    fn process(&mut self, events: Events, _: &mut EventOps) {
+    fn process(&mut self, events: Events, ops: &mut EventOps) {
         let result = match events.data() {
-            CONTROL => self.obey(next_command(self.socket)),
+            CONTROL => self.obey(next_command(self.socket), ops),
+            COPY_AHEAD => self.copy_ahead(ops),
             VSOCK_SOCKETS => {
                 self.machine.vsock.poll_sockets();
                 self.machine.serve(Slot::Vsock)
@@ -121,15 +128,39 @@ impl MutEventSubscriber for Monitor {
 }
 
 impl Monitor {
-    fn obey(&mut self, (command, mut files): (Command, Vec<OwnedFd>)) -> Result<()> {
-        match (command, files.pop()) {
+    fn obey(&mut self, (command, files): (Command, Vec<OwnedFd>), ops: &mut EventOps) -> Result<()> {
+        let mut files = files.into_iter();
+        match (command, files.next()) {
             (Command::Connect { port }, socket) => connect(&mut self.machine, port, socket),
+            (Command::CopyAhead, Some(stream)) => {
+                self.end_copy_ahead(ops)?;
+                let copy = self.copy_ahead.insert(self.machine.begin_copy_ahead(stream.into())?);
+                ops.add(Events::with_data(copy.stream(), COPY_AHEAD, EventSet::OUT)).host("watch for events")?;
+            }
+            (Command::Adopt(base), first) => self.machine.adopt(base, first.into_iter().chain(files))?,
+            (Command::Share(pages), _) => {
+                self.machine.share(pages, &self.vcpus.pause())?;
+                report::send(&Event::Shared);
+            }
             (Command::Save, Some(stream)) => self.save(stream.into())?,
             (Command::Retry, _) => self.machine.retry(),
-            (Command::Touched, _) => report::send(&Event::Touched(self.machine.touched()?)),
+            (Command::Touched, _) => report::send(&Event::Touched(self.machine.touched()?.bounded())),
             (command, _) => return Err(Cause::Host.error(format!("the command {command:?} came out of turn"))),
         }
         self.machine.serve(Slot::Vsock)
+    }
+
+    /// After a failure the supervisor finds the stream cut short, or has closed it itself.
+    fn copy_ahead(&mut self, ops: &mut EventOps) -> Result<()> {
+        match self.copy_ahead.as_mut().map(|copy| self.machine.copy_ahead(copy)) {
+            Some(Ok(false)) => Ok(()),
+            _ => self.end_copy_ahead(ops),
+        }
+    }
+
+    fn end_copy_ahead(&mut self, ops: &mut EventOps) -> Result<()> {
+        let Some(copy) = self.copy_ahead.take() else { return Ok(()) };
+        ops.remove(Events::empty(copy.stream())).host("watch for events")
     }
 
     /// The guest is paused from the first line to the last, and the devices get no turn.

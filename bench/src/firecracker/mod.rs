@@ -53,7 +53,7 @@ impl Firecracker {
         }
         let huge_pages = host::free_huge_pages() >= MEMORY_MIB << 20;
         let this = Self { version, huge_pages, binary, initramfs, folders: AtomicU32::new(0) };
-        this.keep(this.warmed(bench_store, Size::STANDARD)?, &Start::Restored)?;
+        this.keep(this.template(bench_store, Size::STANDARD)?, &Start::Restored)?;
         Ok(this)
     }
 
@@ -102,7 +102,17 @@ impl Firecracker {
         }))
     }
 
-    /// A guest that has booted and been warmed as our template is.
+    /// A guest that is in the state in which our template is saved.
+    pub fn template(&self, bench_store: &BenchStore, size: Size) -> Result<Machine<'_>> {
+        let machine = self.warmed(bench_store, size)?;
+        if !bench::settle(machine.connect_to_agent()?) {
+            return Err(machine.explain(crate::failure("the guest's agent did not answer", "")));
+        }
+        std::thread::sleep(bench::SETTLING_TIME);
+        Ok(machine)
+    }
+
+    /// A guest that has booted and run what a template runs.
     pub fn warmed(&self, bench_store: &BenchStore, size: Size) -> Result<Machine<'_>> {
         let mut machine = self.blank(bench_store, size, true)?;
         machine.spawn(&["--api-sock", API, "--config-file", CONFIGURATION])?;

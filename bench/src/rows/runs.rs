@@ -80,7 +80,7 @@ pub fn imports(session: &Session) -> Result<Vec<Row>> {
 
 pub fn large(session: &Session) -> Result<Vec<Row>> {
     if let Some(firecracker) = &session.firecracker {
-        firecracker.keep(firecracker.warmed(&session.bench_store, Size::LARGE)?, &Start::Large)?;
+        firecracker.keep(firecracker.template(&session.bench_store, Size::LARGE)?, &Start::Large)?;
     }
     let sides = session.compare(&Workload { start: Start::Large, ..Workload::nothing() }, session.samples)?;
     let row = Row::new("large", "`true` with 2 vCPUs and 2 GiB", sides);

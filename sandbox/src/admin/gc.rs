@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::base::{Error, Result};
 use crate::instance::template;
-use crate::store::{Store, embedded, image, registry, staging};
+use crate::store::{Store, embedded, image, registry, staging, working_sets};
 
 /// What [`Store::collect_garbage`] removed.
 #[derive(Clone, Debug, Serialize)]
@@ -22,7 +22,12 @@ impl Store {
     /// Removes this host's dead sandboxes, old templates, and what interrupted commands left behind.
     pub fn collect_garbage(&self) -> Result<Collected> {
         // The sweep comes after the others, because it is where their remains end up.
-        let swept = [image::remove_unused(self)?, template::remove_old(self)?, staging::sweep(self)];
+        let swept = [
+            image::remove_unused(self)?,
+            template::remove_old(self)?,
+            working_sets::remove_unused(self),
+            staging::sweep(self),
+        ];
         let leftovers = swept.iter().map(|swept| swept.removed).sum::<usize>()
             + embedded::remove_old(self)?
             + registry::remove_unused_notes(self)?;

@@ -87,7 +87,8 @@ impl Task {
     }
 
     pub fn unpack(self) -> (Options, Command) {
-        let mut options = Options::default();
+        // What it learned would go with the emulated host.
+        let mut options = Options::default().no_learning(true);
         (options.snapshot, options.cold, options.console) = (self.snapshot, self.cold, self.console);
         (options.cpus, options.memory, options.disk) = self.size;
         options.cpu_baseline = self.cpu_baseline;

@@ -34,7 +34,7 @@ impl Sandbox {
     /// Saves memory, processes and disk as the snapshot `name`, durably. The sandbox goes on.
     pub fn save(&self, name: &str) -> Result<()> {
         let target = snapshots::vacancy(&self.store, name);
-        let saved = target.and_then(|target| snapshots::publish(&self.capture()?, &target, name));
+        let saved = target.and_then(|target| snapshots::publish(&self.capture(false)?, &target, name));
         saved.inspect_err(|error| self.log_failure(error))?;
         self.log(vec![Note::Saved(Text::new(name))]);
         Ok(())
@@ -53,7 +53,7 @@ impl Sandbox {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         // No apply may come between the save and the baseline that goes with it.
         let workspace = self.record.terms.workspace.is_some().then(|| self.workspace()).transpose()?;
-        let staging = self.capture()?;
+        let staging = self.capture(true)?;
         if workspace.is_some() {
             NamedWorkspace::inherit(self.folder(), &staging.path())?;
         }
@@ -88,9 +88,9 @@ impl Sandbox {
     }
 
     /// A snapshot that has no name, and is not synced to disk.
-    fn capture(&self) -> Result<Staging> {
+    fn capture(&self, copy_ahead: bool) -> Result<Staging> {
         let staging = Staging::new(&self.store)?;
-        let request = Request::Save { folder: to_bytes(staging.path()) };
+        let request = Request::Save { folder: to_bytes(staging.path()), copy_ahead: Some(copy_ahead) };
         // The supervisor has deadlines of its own, which follow the sandbox's size.
         let saved = self.remote.ask_and_watch(&request, &[staging.lock().as_fd()]);
         saved.map_err(|error| error.prefixed(format_args!("cannot save {}", self.name())))?;

@@ -4,6 +4,7 @@
 //! [`start`](Instance::start), then [`wake`](Instance::wake) or [`wake_and_run`](Instance::wake_and_run), and last
 //! [`end`](Instance::end). The guest's processes stand still until the wake, so all that watches them is ready first.
 
+mod learn;
 mod resolve;
 mod run;
 mod teardown;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cinderbox_protocol::{self as protocol, NETWORK_VERSION, Request};
-use cinderbox_snapshot::WorkingSet;
+use cinderbox_vmm::control::Paging;
 
 pub use self::resolve::{Resolved, Resolver};
 use crate::agent::{Connection, Notice, Process, Transport, wake_request};
@@ -35,8 +36,7 @@ pub const HOSTNAME: &str = "cinderbox";
 /// How a sandbox starts. By default it has no grants, and nothing of it is logged.
 #[derive(Default)]
 pub struct Spec<'a> {
-    /// The pages that a restore maps ahead. With none, it records them.
-    pub working_set: Option<WorkingSet>,
+    pub paging: Paging,
     pub limits: Limits,
     pub diagnostics: Diagnostics,
     pub name: Option<&'a str>,
@@ -78,7 +78,7 @@ pub struct Instance {
 impl Instance {
     /// Brings a guest to the point where it can be woken, over the connection that is returned with it.
     pub fn start(store: &Store, kvm: &File, source: Source, spec: Spec<'_>) -> Result<(Arc<Self>, Connection)> {
-        let vm = Arc::new(Vm::launch(store, kvm, source, spec.working_set, spec.limits, spec.diagnostics)?);
+        let vm = Arc::new(Vm::launch(store, kvm, source, spec.paging, spec.limits, spec.diagnostics)?);
         if spec.grants.wants_network() && vm.guest.protocol < NETWORK_VERSION {
             let remedy = "grant it no host, secret or port, or make it again with this version of cinderbox";
             return Err(Error::new(ErrorKind::Snapshot, "its agent is too old to have a network", remedy));

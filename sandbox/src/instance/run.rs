@@ -1,15 +1,13 @@
 //! [`Store::run`]: a sandbox that ends with its one command.
 
-use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cinderbox_snapshot::WorkingSet;
+use cinderbox_vmm::control::Paging;
 
 use super::teardown::Teardown;
-use super::{Instance, Resolved, Resolver, Spec, WorkspaceSpec};
+use super::{Instance, Resolved, Resolver, Spec, WorkspaceSpec, learn};
 use crate::agent::Process;
 use crate::audit::{Audit, Lineage, Log};
 use crate::base::Result;
@@ -36,12 +34,16 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     let (root, owner) = (workspace::granted(store, options)?, command.user.as_deref());
     let git = root.as_ref().map(|_| GitEnvironment::capture()).unwrap_or_default();
     let mut resolver = Resolver::new(store, options);
-    let (instance, connection, launched) = loop {
-        let Resolved { kvm, source, .. } = resolver.resolve()?;
+    let (instance, connection, launched, lesson) = loop {
+        let Resolved { kvm, folder, source } = resolver.resolve()?;
+        let (paging, lesson) = match &source {
+            Source::Restore(snapshot) => learn::plan(store, options, command, &folder, &snapshot.manifest),
+            Source::Boot(_) => (Paging::default(), None),
+        };
         let launched = Instant::now();
         let lineage = Lineage { snapshot: options.snapshot.clone(), ..Lineage::default() };
         let spec = Spec {
-            working_set: Some(working_set(&source, command.argv.first())),
+            paging,
             limits: options.limits(),
             diagnostics: Diagnostics { console: options.console, trace: options.trace },
             name: None,
@@ -59,7 +61,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
             ca_pem: None,
         };
         match Instance::start(store, &kvm, source, spec) {
-            Ok((instance, connection)) => break (instance, connection, launched),
+            Ok((instance, connection)) => break (instance, connection, launched, lesson),
             Err(error) => resolver.recover(error)?,
         }
     };
@@ -72,13 +74,6 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     let (prepare, monitor, guest) = (launched - began, running - launched, started - running);
     let phases = Phases { prepare, monitor, guest, command: Duration::ZERO };
     process.ports = instance.gateway.ports();
-    process.on_exit(Arc::new(Teardown { instance, applies: options.apply, phases, started, traced_from }));
+    process.on_exit(Arc::new(Teardown { instance, applies: options.apply, phases, started, traced_from, lesson }));
     Ok(process)
-}
-
-/// The working set that was recorded for `program`, or else the first.
-fn working_set(source: &Source, program: Option<&OsString>) -> WorkingSet {
-    let program = program.and_then(|path| Path::new(path).file_name()).map(OsStr::as_bytes);
-    let sets = &source.machine().1.working_sets;
-    sets.iter().find(|set| Some(set.program.as_bytes()) == program).or(sets.first()).cloned().unwrap_or_default()
 }

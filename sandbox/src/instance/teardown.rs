@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Instance;
+use super::learn::Lesson;
 use crate::agent::ExitCallback;
 use crate::audit::{Event, Reason};
 use crate::base::{Error, ErrorKind};
-use crate::types::{Moment, Phases, Report, Trace};
+use crate::types::{Ending, Moment, Phases, Report, Trace};
 
 /// A second Ctrl-C that was meant for the command must not cost its changes, which are usually read by then.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
@@ -20,6 +21,7 @@ pub struct Teardown {
     pub phases: Phases,
     pub started: Instant,
     pub traced_from: Option<Moment>,
+    pub lesson: Option<Lesson>,
 }
 
 impl ExitCallback for Teardown {
@@ -42,6 +44,9 @@ impl ExitCallback for Teardown {
             caught_up = reason == Reason::Finished && audit.catch_up();
         }
         self.instance.end(reason, Some(report), caught_up);
+        if let Some(lesson) = self.lesson.as_ref().filter(|_| report.ending == Ending::Exit) {
+            lesson.learn_from(vm);
+        }
     }
 
     fn interrupt(&self) {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cinderbox_protocol::Request;
 use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
 use rustix::mm;
 
@@ -121,6 +122,8 @@ impl<'a> Template<'a> {
         if !programs.is_empty() {
             self.warm(&instance, instance.connect()?, FLUSH)?;
         }
+        // A kernel of the user's may be unable to, which only costs time.
+        instance.confirms(Request::Settle);
         instance.close_network(false);
         std::thread::sleep(SETTLING_TIME);
 
@@ -136,7 +139,10 @@ impl<'a> Template<'a> {
         // A real run ends before the agent cleans up, which it does once the process is dropped.
         let (_, _process) = self.warm(&instance, connection, argv)?;
         instance.close_network(false);
-        Ok(WorkingSet { program: argv[0].into(), ..instance.vm.touched()? })
+        let touched = instance.vm.touched()?;
+        // Pages that are still mapped could not be cached anew, in huge pages.
+        instance.vm.monitor.kill_and_wait();
+        Ok(WorkingSet { program: argv[0].into(), ..touched })
     }
 
     /// A template serves later runs too, so this run's limits and grants do not apply to it.

@@ -15,6 +15,7 @@ pub mod setup;
 pub mod snapshots;
 pub mod spawn;
 pub mod staging;
+pub mod working_sets;
 
 use std::env;
 use std::fs::{self, DirBuilder, File};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use cinderbox_snapshot::{Manifest, PAGE, Snapshot};
 use serde::Serialize;
 
-use super::{Store, check_name, staging};
+use super::{Store, check_name, staging, working_sets};
 use crate::base::{Context, Error, ErrorKind, Result, one_line};
 use crate::store::staging::Staging;
 
@@ -69,6 +69,7 @@ impl Store {
     /// Sandboxes and snapshots that came from it stay whole.
     pub fn remove_snapshot(&self, name: &str) -> Result<()> {
         let removed = staging::discard(self, &folder(self, name)?);
+        working_sets::remove(self, name);
         removed.map_err(|error| if error.kind() == ErrorKind::NotFound { missing(name) } else { error })
     }
 }

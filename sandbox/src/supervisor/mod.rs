@@ -19,7 +19,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot, WorkingSet};
-use cinderbox_vmm::control;
+use cinderbox_vmm::control::{self, Paging};
 use rustix::process::{Resource, Rlimit};
 
 use self::expiry::Expiry;
@@ -115,7 +115,7 @@ impl Supervisor {
         let log = terms.audit.map(|file| Log::open(path_from_bytes(&file), plan.audit_id.clone(), Some(&plan.name)));
         let lineage = Lineage { snapshot, parent, ttl: terms.ttl };
         let spec = Spec {
-            working_set: Some(WorkingSet { read, ..WorkingSet::default() }),
+            paging: Paging::Ahead(WorkingSet { read, ..WorkingSet::default() }),
             limits: terms.limits,
             diagnostics: Diagnostics { console: plan.console, trace: false },
             name: Some(&plan.name),

@@ -171,7 +171,7 @@ fn requests_are_as_recorded() {
         Note::Applied(applied),
     ];
     check("request-connect", Request::Connect);
-    check("request-save", Request::Save { folder: bytes("/folder") });
+    check("request-save", Request::Save { folder: bytes("/folder"), copy_ahead: None });
     check("request-status", Request::Status);
     check("request-explain", Request::Explain);
     check("request-end", Request::End(error()));

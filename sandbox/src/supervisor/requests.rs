@@ -72,7 +72,9 @@ impl Supervisor {
                 drop(self.resumed.wait_while(lock(&self.pause), |pause| pause.is_on));
                 return self.connect(client);
             }
-            Request::Save { folder } => self.save(path_from_bytes(&folder)).into(),
+            Request::Save { folder, copy_ahead } => {
+                self.save(path_from_bytes(&folder), copy_ahead == Some(true)).into()
+            }
             Request::Expire { ttl, save_as } => self.expire(ttl, save_as),
             Request::Wake => self.wake().into(),
             Request::Kill { id, after } => {

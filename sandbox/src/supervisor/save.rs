@@ -31,14 +31,18 @@ impl Supervisor {
     pub(super) fn save_at_expiry(&self) -> Result<()> {
         let Some(name) = lock(&self.expiry).save_as.clone() else { return Ok(()) };
         let (target, staging) = (snapshots::vacancy(&self.store, &name)?, Staging::new(&self.store)?);
-        self.save(&staging.path())?;
+        self.save(&staging.path(), false)?;
         snapshots::publish(&staging, &target, &name)
     }
 
     /// Makes `target` a snapshot of the guest, which goes on running.
-    pub(super) fn save(&self, target: &Path) -> Result<()> {
+    pub(super) fn save(&self, target: &Path, copies_ahead: bool) -> Result<()> {
         let _turn = lock(&self.saving);
-        let (began, vm, agent) = (Instant::now(), &self.instance.vm, self.instance.connect()?);
+        let vm = &self.instance.vm;
+        if copies_ahead {
+            vm.copy_ahead(&self.folder.0)?;
+        }
+        let (began, agent) = (Instant::now(), self.instance.connect()?);
         // An agent that does not answer cannot hold the save up, nor spoil it.
         let grace = agent.grace();
         let mut agent = agent.undiagnosed().with_timeout(grace);

@@ -122,6 +122,9 @@ pub enum Request {
     Save {
         #[n(0)]
         folder: Bytes,
+        /// Take longer, for a shorter pause. The first release ignores it.
+        #[n(1)]
+        copy_ahead: Option<bool>,
     },
     #[n(2)]
     Status,

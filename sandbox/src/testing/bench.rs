@@ -82,6 +82,11 @@ impl BenchStore {
     }
 }
 
+/// Asks of the agent at the end of `socket` what a template does after its [`warm_up`].
+pub fn settle(socket: UnixStream) -> bool {
+    Connection::new(socket, Arc::new(Foreign)).is_answered(cinderbox_protocol::Request::Settle)
+}
+
 /// The guest kernel's command line, less the devices, which each monitor names for itself.
 pub fn command_line(for_template: bool) -> String {
     vm::command_line(for_template, true).replace(&cinderbox_vmm::device_arguments(), "")

@@ -28,6 +28,9 @@ pub struct Options {
     pub snapshot: Option<String>,
     /// Boot the guest instead of restoring its template.
     pub cold: bool,
+    /// Have [`Store::run`](crate::Store::run) neither learn which pages its command touches, nor use what earlier
+    /// runs have taught. No run can then affect how long another takes to start.
+    pub no_learning: bool,
     /// An uncompressed Linux kernel to use in place of the store's.
     pub kernel: Option<PathBuf>,
     /// 1 to 32 vCPUs; 1 if unset.

@@ -33,6 +33,12 @@ impl Options {
         Self { cold, ..self }
     }
 
+    /// Sets [`no_learning`](field@Self::no_learning).
+    #[must_use]
+    pub fn no_learning(self, no_learning: bool) -> Self {
+        Self { no_learning, ..self }
+    }
+
     /// Sets [`kernel`](field@Self::kernel).
     #[must_use]
     pub fn kernel(self, path: impl Into<PathBuf>) -> Self {

@@ -13,8 +13,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use cinderbox_snapshot::{Guest, Manifest, Shape, Snapshot, WorkingSet};
-use cinderbox_vmm::control::{self, Base, Command, Launch};
+use cinderbox_snapshot::{Guest, Manifest, Shape, Snapshot};
+use cinderbox_vmm::control::{self, Base, Command, Launch, Paging};
 use cinderbox_vmm::jail::Terms;
 
 pub use self::boot::{Boot, command_line};
@@ -53,13 +53,12 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Starts the monitor, and returns without waiting for it. A restore maps the `working_set` ahead, and with none
-    /// it records one.
+    /// Starts the monitor, and returns without waiting for it.
     pub fn launch(
         store: &Store,
         kvm: &File,
         source: Source,
-        working_set: Option<WorkingSet>,
+        paging: Paging,
         limits: Limits,
         diagnostics: Diagnostics,
     ) -> Result<Self> {
@@ -81,7 +80,7 @@ impl Vm {
             }
             Source::Restore(snapshot) => {
                 let Snapshot { manifest: Manifest { machine, guest, .. }, contents, image } = *snapshot;
-                let origin = control::Origin::Restore { base: Base::of(&contents), machine, working_set };
+                let origin = control::Origin::Restore { base: Base::of(&contents), machine, paging };
                 let monitor = spawn(origin, &image, contents.files().collect())?;
                 let base = Mutex::new(Chain::new(contents));
                 Ok(Self { monitor, shape, guest, origin: Origin::Restored, store: store.clone(), base })

@@ -156,6 +156,12 @@ impl Monitor {
         self.shared.end(reason)
     }
 
+    /// Kills the monitor, and waits until it maps no file any more.
+    pub fn kill_and_wait(&self) {
+        self.shared.kill(&lock(&self.shared.state));
+        drop(self.shared.wait_for(self.limits().timeout, |state| state.final_usage.is_some()));
+    }
+
     pub fn ending(&self) -> Option<Error> {
         lock(&self.shared.state).ending.clone()
     }
@@ -316,7 +322,7 @@ impl State {
             Event::Knocked { port: cinderbox_protocol::NETWORK_PORT } => self.knocked = true,
             Event::Knocked { port } => self.ready |= port == cinderbox_protocol::READY_PORT,
             Event::Log(line) => self.log.push((line + "\n").as_bytes()),
-            Event::Saved(_) | Event::Touched(_) => self.answer = Some(event),
+            Event::Saved(_) | Event::Touched(_) | Event::Shared => self.answer = Some(event),
             Event::Console(text) => {
                 self.console.push(&text);
                 // With no ACPI, a guest that powers off can only say so and halt.
@@ -383,8 +389,8 @@ fn cannot_connect(errno: Option<i32>) -> Error {
     }
 }
 
-/// Our end of a stream to the agent, and the monitor's.
-fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
+/// Our end of a stream, and the monitor's.
+pub fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     // What fits here, the monitor does not have to copy aside while the reader is busy.
     let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER);

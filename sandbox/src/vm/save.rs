@@ -1,19 +1,29 @@
 //! Saving a guest's memory, disk and machine state as layers.
 
 use std::io::BufReader;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cinderbox_snapshot::{Caps, Contents, Layer, Manifest, Space, WorkingSet, changes};
+use cinderbox_snapshot::{
+    Caps, Contents, Extent, HUGE_PAGES, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes,
+};
 use cinderbox_vmm::control::{Base, Command, Event};
 use minicbor::bytes::ByteVec;
 
 use super::Vm;
+use super::monitor::socket_pair;
 use crate::agent::{TimedSocket, Transport};
 use crate::base::{Context, Error, Result, lock, now};
 use crate::store::new_layer;
+
+/// Shorter runs of changes are mostly the kernel's, and soon change again.
+const SHORTEST_SHARE: u64 = 16;
+/// Each may add two mappings to the monitor.
+const MAX_SHARES: usize = 4096;
+const LONGEST_REST: Duration = Duration::from_millis(5);
 
 /// What a pause took besides pages.
 pub struct Capture {
@@ -29,11 +39,13 @@ pub struct Capture {
 pub struct Chain {
     contents: Contents,
     dropped: Contents,
+    /// A layer that counts as part of the next capture.
+    copied_ahead: Option<LayerId>,
 }
 
 impl Chain {
     pub fn new(contents: Contents) -> Self {
-        Self { contents, dropped: Contents::default() }
+        Self { contents, ..Self::default() }
     }
 
     fn advance(&mut self, next: Contents) {
@@ -53,29 +65,55 @@ impl Chain {
 }
 
 impl Vm {
+    /// Stores the guest's changes as a new layer in `folder` while it runs, if they are many. A
+    /// [`capture`](Self::capture) right after this then has little left to do.
+    pub fn copy_ahead(&self, folder: &Path) -> Result<()> {
+        let (mut base, layer) = (lock(&self.base), new_layer(folder)?);
+        let (id, _) = layer.position();
+        let copied = self.receive(self.request_changes(&Command::CopyAhead)?, &base.contents, layer, folder);
+        let copied = copied.map_err(|error| self.monitor.ending().unwrap_or(error))?;
+        let pages = copied.layers().iter().find(|layer| layer.id == id).map(|layer| layer.pages);
+        // Once adopted, the layer stays even if the capture fails, and that may have to store as much again.
+        let has_room = |pages: u64| {
+            rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 2 * pages * PAGE)
+        };
+        // The monitor takes only so many layers and extents. Without this layer, the capture starts again.
+        if !pages.is_some_and(has_room) || copied.exceeds(Caps::FORMAT) {
+            let _ = std::fs::remove_file(folder.join(id.file_name()));
+            return Ok(());
+        }
+        self.monitor.send(&Command::Adopt(Base::of(&copied)), &copied.files().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        base.advance(copied);
+        base.copied_ahead = Some(id);
+        let extents = base.contents.table(Space::Memory).extents().iter();
+        let long = extents.filter(|extent| extent.layer == id && extent.len >= SHORTEST_SHARE);
+        let parts = long.flat_map(|&Extent { start, len, .. }| {
+            (start / HUGE_PAGES..(start + len).div_ceil(HUGE_PAGES))
+                .map(move |block| start.max(block * HUGE_PAGES)..(start + len).min((block + 1) * HUGE_PAGES))
+        });
+        let began = Instant::now();
+        parts.take(MAX_SHARES).take_while(|_| began.elapsed() < self.timeout()).try_for_each(|pages| self.share(pages))
+    }
+
+    /// Comparing and freeing pages takes a pause. This makes it a short one, and then lets the guest run as long.
+    fn share(&self, pages: Range<u64>) -> Result<()> {
+        let began = Instant::now();
+        self.monitor.send(&Command::Share(pages), &[])?;
+        self.monitor.wait(|state| state.answer.take_if(|answer| matches!(answer, Event::Shared)))?;
+        std::thread::sleep(began.elapsed().min(LONGEST_REST));
+        Ok(())
+    }
+
     /// Pauses the guest for as long as it takes to store its changes, as a new layer in `folder`. Returns the rest of
     /// its state, for [`manifest`](Self::manifest).
     pub fn capture(&self, folder: &Path) -> Result<Capture> {
         let mut base = lock(&self.base);
         let (layer, scratch) = (new_layer(folder)?, self.store.scratch_file()?);
-        let (ours, theirs) = UnixStream::pair().to("create a socket")?;
-
-        self.monitor.send(&Command::Save, &[theirs.as_fd()])?;
-        drop(theirs);
-        // Slow disks get a second for every 10 MiB that could have changed.
-        let allowance = Duration::from_secs((self.shape.memory + self.shape.disk) / (10 << 20));
-        let deadline = Instant::now().checked_add(self.timeout().saturating_add(allowance));
-        let mut stream = BufReader::with_capacity(16 << 10, TimedSocket { socket: ours.into(), deadline });
-        let received = changes::receive(&mut stream, self.shape, &base.contents, layer);
-        drop(stream);
+        let received = self.receive(self.request_changes(&Command::Save)?, &base.contents, layer, folder);
         let machine = self.monitor.wait(|state| match state.answer.take() {
             Some(Event::Saved(machine)) => Some(machine),
             _ => None,
         })?;
-        let received = received.map_err(|error| match error {
-            cinderbox_snapshot::Error::Io(error) => Error::io(format_args!("write to {}", folder.display()), &error),
-            other => other.into(),
-        });
         // The guest waits only for as much compaction as it takes to map the result.
         let mappable = received.and_then(|contents| Ok((compact(&contents, Caps::FORMAT, folder)?, contents)));
         match mappable {
@@ -84,13 +122,30 @@ impl Vm {
                 if let Err(error) = self.monitor.send(&Command::Rebase(Base::of(&contents)), &files) {
                     return self.monitor.send(&Command::Resume, &[]).and(Err(error));
                 }
-                let earlier_layers = base.contents.layers();
+                let (mut earlier_layers, copied_ahead) = (base.contents.layers(), base.copied_ahead.take());
+                earlier_layers.retain(|layer| Some(layer.id) != copied_ahead);
                 base.advance(uncompacted);
                 base.advance(contents);
                 Ok(Capture { machine, earlier_layers })
             }
             Err(error) => self.monitor.send(&Command::Resume, &[]).and(Err(error)),
         }
+    }
+
+    fn request_changes(&self, command: &Command) -> Result<UnixStream> {
+        let (ours, theirs) = socket_pair().to("create a socket")?;
+        self.monitor.send(command, &[theirs.as_fd()]).map(|()| ours)
+    }
+
+    fn receive(&self, stream: UnixStream, base: &Contents, layer: LayerWriter, folder: &Path) -> Result<Contents> {
+        // Slow disks get a second for every 10 MiB that could have changed.
+        let allowance = Duration::from_secs((self.shape.memory + self.shape.disk) / (10 << 20));
+        let deadline = Instant::now().checked_add(self.timeout().saturating_add(allowance));
+        let mut stream = BufReader::with_capacity(16 << 10, TimedSocket { socket: stream.into(), deadline });
+        changes::receive(&mut stream, self.shape, base, layer).map_err(|error| match error {
+            cinderbox_snapshot::Error::Io(error) => Error::io(format_args!("write to {}", folder.display()), &error),
+            other => other.into(),
+        })
     }
 
     /// Finishes the latest capture while the guest runs on. The next one moves the guest onto what is compacted here.

@@ -73,9 +73,9 @@ fn short_and_interrupted_writes_give_the_same_stream() {
         }
     }
     let mut to = Reluctant(Vec::new(), false);
-    changes::send(&mut to, Space::Disk, 3, &pages(&[1, 2])).unwrap();
-    changes::finish(&mut to).unwrap();
-    assert!(to.0 == stream(&[(Space::Disk, 3, vec![1, 2])]));
+    let mut sender = changes::Sender::new(&mut to, Contents::default());
+    sender.send(Space::Disk, 3, &pages(&[1, 2])).and_then(|()| sender.finish()).unwrap();
+    assert!(to.0 == stream(&Contents::default(), &[(Space::Disk, 3, vec![1, 2])]));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn a_hostile_stream_is_malformed_and_leaves_no_file() {
 
 #[test]
 fn a_stream_that_stops_early_fails_and_leaves_no_file() {
-    let (folder, whole) = (Folder::new(), stream(&[(Space::Memory, 0, vec![1, 2])]));
+    let (folder, whole) = (Folder::new(), stream(&Contents::default(), &[(Space::Memory, 0, vec![1, 2])]));
     for len in [0, 23, 24, 5000, whole.len() - 24, whole.len() - 1] {
         let result = folder.receive(&Contents::default(), &whole[..len]);
         assert!(matches!(result, Err(Error::Io(error)) if error.kind() == ErrorKind::UnexpectedEof), "{len} bytes");

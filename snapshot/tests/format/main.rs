@@ -5,6 +5,7 @@ mod compaction;
 mod folder;
 mod state;
 mod tables;
+mod working_sets;
 
 use std::cell::Cell;
 
@@ -39,12 +40,13 @@ fn fills(contents: &Contents, space: Space) -> Vec<u8> {
     fills
 }
 
-fn stream(changes: &[Change]) -> Vec<u8> {
+fn stream(base: &Contents, changes: &[Change]) -> Vec<u8> {
     let mut stream = Vec::new();
+    let mut sender = cinderbox_snapshot::changes::Sender::new(&mut stream, base.clone());
     for (space, start, fills) in changes {
-        cinderbox_snapshot::changes::send(&mut stream, *space, *start, &pages(fills)).unwrap();
+        sender.send(*space, *start, &pages(fills)).unwrap();
     }
-    cinderbox_snapshot::changes::finish(&mut stream).unwrap();
+    sender.finish().unwrap();
     stream
 }
 
@@ -82,7 +84,7 @@ impl Folder {
     }
 
     fn save(&self, base: &Contents, changes: &[Change]) -> Contents {
-        self.receive(base, &stream(changes)).unwrap()
+        self.receive(base, &stream(base, changes)).unwrap()
     }
 
     fn save_all(&self, history: &[[Change; 2]]) -> Contents {

@@ -95,11 +95,14 @@ impl Home {
     }
 
     /// A line for everything in the store, which changes if a file is written to or replaced. It leaves
-    /// out the copies of our own programs, which any first start makes.
+    /// out the copies of our own programs, which any first start makes, and the working sets that runs learn.
     pub fn listing(&self) -> Vec<String> {
         let (mut lines, mut pending) = (Vec::new(), entries(&self.root));
         pending.retain(|path| !path.ends_with("programs"));
         while let Some(path) = pending.pop() {
+            if path.ends_with("working-sets") {
+                continue;
+            }
             let (name, about) = (path.strip_prefix(&self.root).unwrap().display(), path.symlink_metadata().unwrap());
             if about.is_dir() {
                 lines.push(format!("{name}/"));

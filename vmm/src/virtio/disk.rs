@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use cinderbox_snapshot::{Contents, PAGE, Space, byte_len, changes};
+use cinderbox_snapshot::changes::{self, Sender};
+use cinderbox_snapshot::{Contents, PAGE, Space, byte_len};
 
 use super::buffers::Buffers;
 use crate::to_usize;
@@ -52,24 +53,40 @@ pub struct Scratch {
     private: File,
     /// One bit for each block in `private`. Untouched parts of it take no memory.
     written: Vec<u64>,
+    /// The same, for those that a save has sent and the guest has not written again.
+    sent: Vec<u64>,
 }
 
 impl Scratch {
     pub fn new(size: u64, base: Contents, private: File) -> Self {
-        Self { size, base, private, written: vec![0; to_usize((size / PAGE).div_ceil(64))] }
+        let no_blocks = || vec![0; to_usize((size / PAGE).div_ceil(64))];
+        Self { size, base, private, written: no_blocks(), sent: no_blocks() }
     }
 
-    /// Sends every block that was written since the base was saved.
-    pub fn send_changes(&self, to: &mut impl Write) -> io::Result<()> {
-        let mut buffer = vec![0; byte_len(64)];
-        for (first, word) in (0..).step_by(64).zip(&self.written).filter(|(_, word)| **word != 0) {
-            for run in changes::runs((0..64).map(|bit| word >> bit & 1 == 1)) {
-                let bytes = &mut buffer[..byte_len(run.end - run.start)];
-                self.private.read_exact_at(bytes, (first + run.start) * PAGE)?;
-                changes::send(to, Space::Disk, first + run.start, bytes)?;
-            }
+    /// The blocks that were written since the base was saved, or since they were last sent.
+    pub fn unsent_blocks(&self) -> Vec<Range<u64>> {
+        let mut blocks = Vec::new();
+        for (index, written) in self.written.iter().enumerate().filter(|(_, word)| **word != 0) {
+            let (first, word) = (index as u64 * 64, written & !self.sent[index]);
+            let runs = changes::runs((0..64).map(|bit| word >> bit & 1 == 1));
+            blocks.extend(runs.map(|run| first + run.start..first + run.end));
         }
+        blocks
+    }
+
+    /// Sends one of the [`unsent_blocks`](Self::unsent_blocks).
+    pub fn send(&mut self, blocks: Range<u64>, buffer: &mut Vec<u8>, to: &mut Sender<impl Write>) -> io::Result<()> {
+        let len = byte_len(blocks.end - blocks.start);
+        buffer.resize(buffer.len().max(len), 0);
+        self.private.read_exact_at(&mut buffer[..len], blocks.start * PAGE)?;
+        to.send(Space::Disk, blocks.start, &buffer[..len])?;
+        blocks.for_each(|block| self.sent[to_usize(block / 64)] |= 1 << (block % 64));
         Ok(())
+    }
+
+    /// After a save that failed.
+    pub fn forget_sent(&mut self) {
+        self.sent = vec![0; self.sent.len()];
     }
 
     fn is_written(&self, block: u64) -> bool {
@@ -77,7 +94,15 @@ impl Scratch {
     }
 
     fn mark_written(&mut self, blocks: Range<u64>) {
-        blocks.for_each(|block| self.written[to_usize(block / 64)] |= 1 << (block % 64));
+        for block in blocks {
+            self.written[to_usize(block / 64)] |= 1 << (block % 64);
+        }
+    }
+
+    fn mark_unsent(&mut self, blocks: Range<u64>) {
+        for block in blocks {
+            self.sent[to_usize(block / 64)] &= !(1 << (block % 64));
+        }
     }
 
     /// Brings a block into the private file, so that a part of it can be written.
@@ -134,6 +159,8 @@ impl Disk for Scratch {
             }
         }
         let blocks = blocks(offset, &data);
+        // A write that fails may have changed some of them.
+        self.mark_unsent(blocks.clone());
         data.write_to(&self.private, offset)?;
         self.mark_written(blocks);
         Ok(())

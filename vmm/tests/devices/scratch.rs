@@ -16,6 +16,8 @@ enum Step {
     Write(Span, u64),
     WriteZeros(Span),
     Read(Span),
+    CopyAhead,
+    FailedSave,
     Save(Option<Caps>),
 }
 
@@ -39,11 +41,22 @@ fn any_step() -> impl Strategy<Value = Step> {
         2 => span().prop_map(Step::WriteZeros),
         3 => span().prop_map(Step::Read),
         2 => prop::option::of(caps).prop_map(Step::Save),
+        2 => Just(Step::CopyAhead),
+        1 => Just(Step::FailedSave),
     ]
 }
 
 fn disk_over(base: &Contents) -> Scratch {
     Scratch::new(SHAPE.disk, base.clone(), tempfile::tempfile().unwrap())
+}
+
+fn send_over(base: &Contents, disk: &mut Scratch, writer: LayerWriter) -> Contents {
+    let mut sender = changes::Sender::new(Vec::new(), base.clone());
+    for blocks in disk.unsent_blocks() {
+        disk.send(blocks, &mut Vec::new(), &mut sender).unwrap();
+    }
+    sender.finish().unwrap();
+    changes::receive(&mut &sender.stream()[..], SHAPE, base, writer).unwrap()
 }
 
 proptest! {
@@ -65,11 +78,14 @@ proptest! {
                 Step::Read(Span { sector, len, segment }) => {
                     prop_assert!(driver.read(sector as u64, len, segment).unwrap() == model[sector * 512..][..len]);
                 }
+                Step::CopyAhead => base = send_over(&base, &mut driver.device.disk, writers.next().unwrap()),
+                Step::FailedSave => {
+                    send_over(&base, &mut driver.device.disk, writers.next().unwrap());
+                    driver.device.disk.forget_sent();
+                    base = saves.last().map(|(saved, _): &(Contents, _)| saved.clone()).unwrap_or_default();
+                }
                 Step::Save(caps) => {
-                    let mut stream = Vec::new();
-                    driver.device.disk.send_changes(&mut stream).unwrap();
-                    changes::finish(&mut stream).unwrap();
-                    base = changes::receive(&mut &stream[..], SHAPE, &base, writers.next().unwrap()).unwrap();
+                    base = send_over(&base, &mut driver.device.disk, writers.next().unwrap());
                     if let Some(caps) = caps {
                         base = base.compact(caps, writers.next().unwrap()).unwrap();
                     }

@@ -71,6 +71,6 @@ fn any_stream(input: &mut Input<'_>, model: &mut [u8]) -> (Vec<u8>, bool) {
             stream.extend_from_slice(&vec![fill; byte_len(has_data.into())]);
         }
     }
-    changes::finish(&mut stream).unwrap();
+    changes::Sender::new(&mut stream, Contents::default()).finish().unwrap();
     (stream, true)
 }

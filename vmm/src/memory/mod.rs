@@ -2,16 +2,18 @@
 //!
 //! Pages are numbered from the start of that range, so the hole below 4 GiB has no number.
 
+mod fill;
+
 use std::io;
 use std::ops::Range;
 
-use cinderbox_snapshot::{Contents, PAGE, Piece, Space, byte_len};
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use cinderbox_snapshot::{Contents, HUGE_PAGES, PAGE, Piece, Space, byte_len};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
 
+pub use self::fill::Window;
 use crate::cpu::Paused;
 use crate::error::{Context, Result};
-use crate::pagemap::Pagemap;
 use crate::{layout, to_usize};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -23,14 +25,14 @@ pub struct Memory {
     start: *mut u8,
     pages: u64,
     guest: GuestMemoryMmap,
-    /// Anonymous copies that stand where the base's files would be mapped.
+    /// Private pages beneath which the base is not mapped.
     copies: Vec<Range<u64>>,
 }
 
 impl Memory {
     /// `size` bytes of zeros.
     pub fn new(size: u64) -> Result<Self> {
-        let (_, start) = reserve(to_usize(size)).host("reserve the guest's memory")?;
+        let start = reserve(to_usize(size)).host("reserve the guest's memory")?;
 
         let (mut regions, mut next) = (Vec::new(), start);
         for range in layout::physical(0..size) {
@@ -67,39 +69,19 @@ impl Memory {
 
     /// Changes the mappings from those of `old` to those of `new`, where the two differ.
     pub fn remap(&mut self, old: &Contents, new: &Contents) -> Result<()> {
-        for piece in new.table(Space::Memory).pieces(self.all_pages()) {
-            if old.table(Space::Memory).pieces(piece.pages.clone()).next().as_ref() != Some(&piece) {
-                self.map(&piece, new).host("map the snapshot's memory")?;
-            }
+        for piece in new.table(Space::Memory).pieces_unlike(old.table(Space::Memory), self.all_pages()) {
+            self.map(&piece, new).host("map the snapshot's memory")?;
         }
         let mut under_copies =
             std::mem::take(&mut self.copies).into_iter().flat_map(|pages| new.table(Space::Memory).pieces(pages));
         under_copies.try_for_each(|piece| self.map(&piece, new)).host("map the snapshot's memory")
     }
 
-    /// Replaces `pages`, which are one huge page, by a private copy, if the host backs that with a huge page.
-    /// Call it before the guest or a device has run.
-    pub fn copy_to_huge_page(&mut self, pages: Range<u64>, pagemap: &Pagemap) -> io::Result<bool> {
-        let (original, len) = self.span(pages.clone());
-        let (room, copy) = reserve(len)?;
-        // SAFETY: `copy` is a new mapping, which nothing refers to.
-        let advise = |len: usize, advice: Advice| unsafe { mm::madvise(copy.cast(), len, advice) }.is_ok();
-        let is_huge = advise(len, Advice::LinuxHugepage)
-            && advise(byte_len(1), Advice::LinuxPopulateWrite)
-            && pagemap.is_huge(copy.addr() as u64);
-        // Populating first turns a file that cannot be read into an error, where the copy would get SIGBUS.
-        let copies = is_huge && self.populate(pages.clone(), false).is_ok();
-        if copies {
-            // SAFETY: both ranges are mapped and apart, and nothing else uses guest memory yet.
-            unsafe {
-                std::ptr::copy_nonoverlapping(original.cast(), copy, len);
-                mm::mremap_fixed(copy.cast(), len, len, MremapFlags::MAYMOVE, original)?;
-            }
-            self.copies.push(pages);
+    /// Keeps the host from mapping a file's huge page whole, which would hide which of its pages the guest touches.
+    pub fn avoid_huge_file_pages(&self, base: &Contents) {
+        for extent in base.table(Space::Memory).extents().iter().filter(|extent| extent.len >= HUGE_PAGES) {
+            let _ = self.advise(extent.start..extent.start + extent.len, Advice::LinuxNoHugepage);
         }
-        // SAFETY: what is left of the new mapping is unused. No other thread exists that could have mapped into it.
-        unsafe { mm::munmap(room.cast(), len + HUGE_PAGE) }?;
-        Ok(copies)
     }
 
     /// Drops the private copies of `pages`, which then read as their mapping does.
@@ -137,6 +119,37 @@ impl Memory {
         unsafe { std::slice::from_raw_parts(address.cast(), len) }
     }
 
+    /// Has the next [`remap`](Self::remap) take `new` for what is mapped now. Where that differs from `old`, the guest's
+    /// pages are private.
+    pub fn defer_remap(&mut self, old: &Contents, new: &Contents) {
+        let differing = new.table(Space::Memory).pieces_unlike(old.table(Space::Memory), self.all_pages());
+        self.copies.extend(differing.map(|piece| piece.pages));
+    }
+
+    /// Maps `pages` of `contents` in place of the private ones, if those are still the same.
+    pub fn share(&self, pages: Range<u64>, contents: &Contents, paused: &Paused<'_>) -> io::Result<()> {
+        const CHUNK: u64 = 16;
+        let mut stored = vec![0; byte_len(CHUNK)];
+        for (first, ours) in
+            pages.clone().step_by(to_usize(CHUNK)).zip(self.bytes(pages.clone(), paused).chunks(stored.len()))
+        {
+            contents.read(Space::Memory, first, &mut stored[..ours.len()])?;
+            if stored[..ours.len()] != *ours {
+                return Ok(());
+            }
+        }
+        contents.table(Space::Memory).pieces(pages).try_for_each(|piece| self.map(&piece, contents))
+    }
+
+    /// A copy of `pages` in `buffer`. The guest may be changing them.
+    pub fn copy_out<'a>(&self, pages: Range<u64>, buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        let (address, len) = self.span(pages);
+        buffer.resize(buffer.len().max(len), 0);
+        // SAFETY: the span is mapped, and no Rust reference to it exists.
+        unsafe { VolatileSlice::new(address.cast(), len) }.copy_to(&mut buffer[..len]);
+        &buffer[..len]
+    }
+
     fn map(&self, piece: &Piece, contents: &Contents) -> io::Result<()> {
         let (address, len) = self.span(piece.pages.clone());
         let flags = PRIVATE | MapFlags::FIXED;
@@ -163,10 +176,9 @@ impl Memory {
     }
 }
 
-/// Maps `len` bytes and a huge page more. Returns the mapping, and its first address that is aligned to a huge page:
-/// KVM maps one only where guest and host agree on its alignment.
-fn reserve(len: usize) -> io::Result<(*mut u8, *mut u8)> {
+/// Maps at least `len` bytes, aligned to a huge page: KVM maps one only where guest and host agree on its alignment.
+fn reserve(len: usize) -> io::Result<*mut u8> {
     // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
     let room = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len + HUGE_PAGE, READ_WRITE, PRIVATE) }?.cast::<u8>();
-    Ok((room, room.map_addr(|address| address.next_multiple_of(HUGE_PAGE))))
+    Ok(room.map_addr(|address| address.next_multiple_of(HUGE_PAGE)))
 }

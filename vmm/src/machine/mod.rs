@@ -1,20 +1,22 @@
-//! The whole machine: putting it together from a kernel or a snapshot, and saving it.
+//! The whole machine: putting it together from a kernel or a snapshot.
+
+mod save;
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::mem::ManuallyDrop;
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
-use cinderbox_snapshot::machine::{self as saved, CpuModel, DEVICE_LAYOUT};
-use cinderbox_snapshot::{Contents, Runs, Shape, Space, WorkingSet, changes};
+use cinderbox_snapshot::machine::{self as saved, CpuModel};
+use cinderbox_snapshot::{Contents, Runs, Shape, WorkingSet};
 use kvm_ioctls::{Kvm, VcpuFd};
 
+pub use self::save::CopyAhead;
 use crate::bus::Bus;
-use crate::control::{Base, Launch, Origin};
+use crate::control::{Launch, Origin, Paging};
 use crate::cpu::{self, Paused, Vcpus};
 use crate::error::{Cause, Context, Result};
+use crate::fault_around::FaultAround;
 use crate::layout::{self, Slot};
 use crate::memory::Memory;
 use crate::pagemap::{Backing, Pagemap};
@@ -22,15 +24,17 @@ use crate::prefault::Prefault;
 use crate::serial::Serial;
 use crate::virtio::{Block, Image, QUEUE_NOTIFY, Scratch, Transport, Vsock};
 use crate::vm::Vm;
-use crate::{boot, lock, measure};
+use crate::{boot, measure};
 
 pub struct Machine {
     shape: Shape,
     model: CpuModel,
     vm: Vm,
     memory: Memory,
-    /// What memory is mapped from, and what lies under the scratch disk.
+    /// What a save compares memory and disk with. Memory is mapped from it.
     base: Contents,
+    /// Whether the disk's blocks that were last sent have been stored.
+    base_has_sent_blocks: bool,
     pagemap: Pagemap,
     pub bus: &'static Bus,
     image: Block<Image>,
@@ -45,6 +49,7 @@ impl Machine {
         kvm: &Kvm,
         mut files: impl Iterator<Item = OwnedFd>,
         pagemap: Pagemap,
+        fault_around: Option<FaultAround>,
     ) -> Result<(Self, Vcpus, ManuallyDrop<Paused<'static>>)> {
         shape.check().blame(Cause::State, "build the machine")?;
         let (image, private) = (next_file(&mut files)?, next_file(&mut files)?);
@@ -52,24 +57,13 @@ impl Machine {
         memory.prefer_huge_pages();
 
         let trusts_tsc = matches!(origin, Origin::Boot { trusts_tsc: true, .. });
-        // Memory is filled before KVM knows of it, so that no change of a mapping has to notify KVM.
-        let (mut entry, mut base, mut saved, mut ahead) = (0, Contents::default(), None, Prefault::default());
+        let (mut base, mut saved, mut paging, mut command_line) = (Contents::default(), None, None, String::new());
         match origin {
-            Origin::Boot { command_line, .. } => {
-                let (kernel, initramfs) = (next_file(&mut files)?, next_file(&mut files)?);
-                entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line)?;
-                measure::step("load the kernel");
-            }
-            Origin::Restore { base: tables, machine, working_set } => {
+            Origin::Boot { command_line: line, .. } => command_line = line,
+            Origin::Restore { base: tables, machine, paging: how } => {
                 saved = Some(saved::Machine::from_bytes(&machine).map_err(|error| Cause::State.error(error))?);
-                base = tables.with_files(shape, files).map_err(|error| Cause::State.error(error))?;
-                memory.remap(&Contents::default(), &base)?;
-                measure::step("map memory");
-                match working_set {
-                    Some(set) => ahead = Prefault::populate(&mut memory, &pagemap, &set)?,
-                    None => memory.stop_fault_around(&base)?,
-                }
-                measure::step("populate memory");
+                base = tables.with_files(shape, &mut files).map_err(|error| Cause::State.error(error))?;
+                paging = Some(how);
             }
         }
 
@@ -88,6 +82,19 @@ impl Machine {
             transport(Slot::Vsock, vsock.identity())?,
         ];
         measure::step("devices");
+
+        // From Linux 6.18, the first vCPU may have to wait for a grace period that the devices began. It passes here.
+        let (mut entry, mut ahead) = (0, Prefault::new(&vm));
+        if let Some(Paging::Ahead(set) | Paging::Learning(set)) = &paging {
+            ahead.fill(&mut memory, &pagemap, &base, set, fault_around)?;
+        } else if let Some(Paging::Recording) = paging {
+            memory.map_base(&base, |_| false).host("map the snapshot's memory")?;
+            memory.stop_fault_around(&base)?;
+        } else {
+            let (kernel, initramfs) = (next_file(&mut files)?, next_file(&mut files)?);
+            entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line)?;
+            measure::step("load the kernel");
+        }
 
         let vcpus = (0..shape.cpus).map(|id| vm.0.create_vcpu(id.into()).host("create a vCPU"));
         let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
@@ -113,12 +120,16 @@ impl Machine {
             Serial::new(serial_interrupt)
         };
         measure::step("machine state");
-        ahead.map_into_guest(&vm, &vcpus[0]);
+        ahead.map_into_guest(&vcpus[0]);
         measure::step("pre-fault");
 
         let bus = Box::leak(Box::new(Bus { serial: Mutex::new(serial), transports }));
         let (vcpus, paused) = Vcpus::spawn(vcpus, bus)?;
-        Ok((Self { shape, model, vm, memory, base, pagemap, bus, image, scratch, vsock }, vcpus, paused))
+        Ok((
+            Self { shape, model, vm, memory, base, base_has_sent_blocks: false, pagemap, bus, image, scratch, vsock },
+            vcpus,
+            paused,
+        ))
     }
 
     /// Gives a device its turn.
@@ -135,55 +146,6 @@ impl Machine {
     pub fn retry(&mut self) {
         self.scratch.stalled = false;
         let _ = self.bus.transport(Slot::Scratch).doorbell().write(1);
-    }
-
-    /// The state of everything but memory and disk. Devices finish each request within a turn, so none is in flight.
-    pub fn save_state(&self, paused: &Paused<'_>) -> Result<saved::Machine> {
-        Ok(saved::Machine {
-            device_layout: DEVICE_LAYOUT,
-            cpu: self.model.clone(),
-            // Before the local APICs: an interrupt that lands in between is then saved twice rather than never.
-            irqchips: self.vm.save_irqchips()?,
-            vcpus: paused.vcpus.iter().map(|vcpu| cpu::state::save(vcpu, &self.model)).collect::<Result<_>>()?,
-            clock_ns: self.vm.clock_ns()?,
-            serial: lock(&self.bus.serial).save(),
-            transports: self.bus.transports.each_ref().map(Transport::save),
-            vsock: self.vsock.save(),
-        })
-    }
-
-    /// The pages of memory that may differ from the base.
-    pub fn changed_pages(&self) -> Result<Vec<Range<u64>>> {
-        self.pagemap.find(self.memory.addresses(), Backing::Private).host("find the changed pages")
-    }
-
-    pub fn send_changes(&self, pages: &[Range<u64>], to: File, paused: &Paused<'_>) -> std::io::Result<()> {
-        let mut to = BufWriter::with_capacity(64 << 10, to);
-        for run in pages {
-            changes::send(&mut to, Space::Memory, run.start, self.memory.bytes(run.clone(), paused))?;
-        }
-        self.scratch.disk.send_changes(&mut to)?;
-        changes::finish(&mut to)?;
-        to.flush()
-    }
-
-    /// Puts memory and disk onto `base`, which holds what they hold now. The next save then starts from nothing,
-    /// and this guest shares its pages with its clones.
-    pub fn rebase(&mut self, base: Base, files: Vec<OwnedFd>, changed: &[Range<u64>], _: &Paused<'_>) -> Result<()> {
-        let mut files = files.into_iter();
-        let private = next_file(&mut files)?;
-        let base = base.with_files(self.shape, files).host("use the saved layers")?;
-        self.memory.remap(&self.base, &base)?;
-        // A page that was written to and yet equals the base is in no new layer, so it is still private.
-        let earlier = self.base.layers();
-        for piece in changed.iter().flat_map(|run| base.table(Space::Memory).pieces(run.clone())) {
-            if piece.source.is_none_or(|(id, _)| earlier.iter().any(|layer| layer.id == id)) {
-                self.memory.discard(piece.pages)?;
-            }
-        }
-        self.scratch.disk = Scratch::new(self.shape.disk, base.clone(), private);
-        self.base = base;
-        Ok(())
     }
 
     pub fn touched(&self) -> Result<WorkingSet> {

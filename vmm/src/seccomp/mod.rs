@@ -1,14 +1,14 @@
 //! The system calls that the monitor's threads may make. Any other kills the process.
 
+mod filter;
+
 use std::collections::BTreeMap;
 
 use libc::{c_int, c_long};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-    TargetArch, sock_filter,
-};
 
+use self::filter::{Check, Rule};
 use crate::error::{Context, Result};
+use crate::fault_around::UFFDIO_REGISTER;
 use crate::pagemap::PAGEMAP_SCAN;
 
 /// Filters only ever add up, so each later stage is within `Setup`.
@@ -97,31 +97,25 @@ const SETUP_ADVICE: [c_int; 5] = [
 ];
 
 /// Each allowed call, with rules of which its arguments must meet one. No rules allow any arguments.
-pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
-    let condition = |argument: u8, operator: SeccompCmpOp, value: u64| {
-        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value).expect("the argument exists")
-    };
-    let all = |conditions| SeccompRule::new(conditions).expect("it has a condition");
-    let rule = |argument, operator, value| all(vec![condition(argument, operator, value)]);
-    let equal = |argument: u8, value: u64| rule(argument, SeccompCmpOp::Eq, value);
+pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<Rule>> {
     let bits = |value: c_int| u64::from(value.unsigned_abs());
-    let one_of = |argument: u8, values: &[c_int]| values.iter().map(|value| equal(argument, bits(*value))).collect();
-    let not_executable = || condition(2, SeccompCmpOp::MaskedEq(bits(libc::PROT_EXEC)), 0);
-    let mapping =
-        |mask, flags| all(vec![not_executable(), condition(3, SeccompCmpOp::MaskedEq(bits(mask)), bits(flags))]);
+    let masked = |argument, mask, value| Check::new(argument, bits(mask), [bits(value)]);
+    let one_of = |argument, values: &[c_int]| Check::new(argument, u64::MAX, values.iter().copied().map(bits));
+    let requests = |numbers: &[u64]| vec![Check::new(1, u64::MAX, numbers.iter().copied())];
+    let not_executable = || masked(2, libc::PROT_EXEC, 0);
+    let mapping = |mask, flags| vec![not_executable(), masked(3, mask, flags)];
     let (plain, ioctls) = match stage {
-        Stage::Vcpu => (vec![EVERY_THREAD], vec![equal(1, KVM_RUN)]),
+        Stage::Vcpu => (vec![EVERY_THREAD], vec![requests(&[KVM_RUN])]),
         Stage::CoreScheduling => (vec![EVERY_THREAD], Vec::new()),
-        Stage::Main => (vec![EVERY_THREAD, MAIN_THREAD], SAVE_IOCTLS.map(|number| equal(1, number)).into()),
+        Stage::Main => (vec![EVERY_THREAD, MAIN_THREAD], vec![requests(&SAVE_IOCTLS)]),
         Stage::Setup => {
-            let ioctls = vec![rule(1, SeccompCmpOp::MaskedEq(0xff00), KVM_TYPE), equal(1, PAGEMAP_SCAN)];
+            let ioctls = vec![vec![Check::new(1, 0xff00, [KVM_TYPE])], requests(&[PAGEMAP_SCAN, UFFDIO_REGISTER])];
             (vec![EVERY_THREAD, MAIN_THREAD, SETUP], ioctls)
         }
     };
     let mut calls: BTreeMap<_, _> = plain.concat().into_iter().map(|call| (call, Vec::new())).collect();
     // Its third argument names the process, which must be this one.
-    let core_scheduling =
-        || all(vec![condition(0, SeccompCmpOp::Eq, bits(libc::PR_SCHED_CORE)), condition(2, SeccompCmpOp::Eq, 0)]);
+    let core_scheduling = || vec![one_of(0, &[libc::PR_SCHED_CORE]), one_of(2, &[0])];
     if stage == Stage::CoreScheduling {
         calls.insert(libc::SYS_prctl, vec![core_scheduling()]);
     } else {
@@ -134,66 +128,27 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<SeccompRule>> {
     calls.insert(libc::SYS_mmap, mappings);
     if matches!(stage, Stage::Setup | Stage::Main) {
         // Only its own threads, to pause them.
-        calls.insert(libc::SYS_tgkill, vec![equal(0, std::process::id().into())]);
+        calls.insert(libc::SYS_tgkill, vec![vec![Check::new(0, u64::MAX, [std::process::id().into()])]]);
         // A debug build checks each descriptor before it closes it.
-        calls.insert(libc::SYS_fcntl, one_of(1, &[libc::F_GETFD]));
-        calls.insert(libc::SYS_madvise, one_of(2, &MAIN_ADVICE));
+        calls.insert(libc::SYS_fcntl, vec![vec![one_of(1, &[libc::F_GETFD])]]);
+        calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &MAIN_ADVICE)]]);
     }
     if stage == Stage::Setup {
         // Only threads. A process would outlive the monitor, and have no limit on its CPU time.
-        let thread = bits(libc::CLONE_THREAD);
-        calls.insert(libc::SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(thread), thread)]);
-        calls.insert(libc::SYS_mprotect, vec![all(vec![not_executable()])]);
-        let mut controls: Vec<_> = one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS]);
-        controls.push(core_scheduling());
-        calls.insert(libc::SYS_prctl, controls);
-        calls.insert(libc::SYS_madvise, one_of(2, &[&MAIN_ADVICE[..], &SETUP_ADVICE].concat()));
+        calls.insert(libc::SYS_clone, vec![vec![masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD)]]);
+        calls.insert(libc::SYS_mprotect, vec![vec![not_executable()]]);
+        let controls = vec![one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS])];
+        calls.insert(libc::SYS_prctl, vec![controls, core_scheduling()]);
+        calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &[&MAIN_ADVICE[..], &SETUP_ADVICE].concat())]]);
     }
     calls
 }
 
-/// No filter can read the flags of `clone3`. When it seems not to exist, glibc uses `clone`.
-fn hide_clone3() -> [sock_filter; 3] {
-    const LOAD_NUMBER: sock_filter = sock_filter { code: 0x20, jt: 0, jf: 0, k: 0 };
-    let number = libc::SYS_clone3.try_into().expect("it is small");
-    let skip_unless_equal = sock_filter { code: 0x15, jt: 0, jf: 1, k: number };
-    let fail = sock_filter { code: 0x06, jt: 0, jf: 0, k: libc::SECCOMP_RET_ERRNO | libc::ENOSYS.unsigned_abs() };
-    [LOAD_NUMBER, skip_unless_equal, fail]
-}
-
-/// Allows `calls` with any arguments, and passes the others on to what follows. It takes one instruction for each
-/// where seccompiler takes five, and the kernel's time to install a filter follows its length.
-fn allow_outright(calls: &[c_long]) -> Vec<sock_filter> {
-    const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
-    let jump = |distance: usize| u8::try_from(distance).expect("the lists are short");
-    let load = |offset: u32| sock_filter { code: 0x20, jt: 0, jf: 0, k: offset };
-    let mut program = vec![load(4), sock_filter { code: 0x15, jt: 0, jf: jump(calls.len() + 3), k: AUDIT_ARCH_X86_64 }];
-    program.push(load(0));
-    for (index, &call) in calls.iter().enumerate() {
-        let k = call.try_into().expect("it is small");
-        program.push(sock_filter { code: 0x15, jt: jump(calls.len() - index), jf: 0, k });
-    }
-    let skip_next = sock_filter { code: 0x05, jt: 0, jf: 0, k: 1 };
-    program.extend([skip_next, sock_filter { code: 0x06, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW }]);
-    program
-}
-
 /// Confines the calling thread, and those that it starts, to `stage`.
 pub fn confine(stage: Stage) -> Result<()> {
-    // Linux runs a new filter for every system call number, to cache the verdicts, unless it reads more than the
-    // number. Loading the instruction pointer first saves that time, which the monitor would never earn back.
-    const LOAD_INSTRUCTION_POINTER: sock_filter = sock_filter { code: 0x20, jt: 0, jf: 0, k: 8 };
-    const ACTION: &str = "confine the monitor with seccomp";
-    let mut checked = allowed(stage);
-    let plain: Vec<c_long> = checked.extract_if(.., |_, rules| rules.is_empty()).map(|(call, _)| call).collect();
-    let filter = SeccompFilter::new(checked, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64);
-    let mut program = vec![LOAD_INSTRUCTION_POINTER];
-    program.extend(allow_outright(&plain));
-    if stage == Stage::Setup {
-        program.extend(hide_clone3());
-    }
-    program.extend(BpfProgram::try_from(filter.host(ACTION)?).host(ACTION)?);
-    seccompiler::apply_filter(&program).host(ACTION)
+    // No filter can read the flags of `clone3`. When it seems not to exist, glibc uses `clone`.
+    let hidden = (stage == Stage::Setup).then_some(libc::SYS_clone3);
+    seccompiler::apply_filter(&filter::assemble(&allowed(stage), hidden)).host("confine the monitor with seccomp")
 }
 
 #[cfg(test)]
