@@ -129,6 +129,12 @@ pub fn proportional_set_size(process: Pid) -> Result<u64> {
     Ok(numbers(&rollup, "Pss:").sum::<u64>() << 10)
 }
 
+/// Whether `process` has a thread for a vCPU, as both monitors name them.
+pub fn runs_a_guest(process: Pid) -> bool {
+    let mut threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    threads.any(|thread| fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name.contains("vcpu")))
+}
+
 /// How often the threads of `process` have left a CPU.
 pub fn context_switches(process: Pid) -> u64 {
     let of_thread = |status: String| -> u64 {

@@ -112,7 +112,7 @@ fn bench_splits_a_boot_into_phases_and_starts_from_a_snapshot_of_its_own() {
     let text = Home::shared().cinderbox(&arguments).ok();
     let results = read_json(&out.path("bench.json"));
     let rows = results["rows"].as_array().unwrap();
-    assert_eq!(rows.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["cold", "saved", "saved-python"]);
+    assert_eq!(rows.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["cold", "saved", "saved-python", "saved-git"]);
     assert!(text.contains("pytest: not measured") && text.contains("has no interval"), "{text}");
 
     let phases = rows[0]["cinderbox"]["boots"][0].as_array().unwrap();

@@ -11,7 +11,7 @@ use crate::firecracker::Firecracker;
 use crate::results::{Row, Series, Target, Unit, milliseconds};
 use crate::session::{REST, Session};
 use crate::workload::{MEMORY_MIB, Start, Workload, now};
-use crate::{family, host, ours};
+use crate::{failure, family, host, ours};
 
 const FEW: usize = 5;
 const MANY: usize = 50;
@@ -109,14 +109,14 @@ fn census(session: &Session, mut start: impl FnMut(usize) -> Result<()>) -> Resu
         processes.iter().copied().map(family::proportional_set_size).sum::<Result<u64>>().map(|sum| sum as f64 / MIB)
     };
     let pss_mib = Series::of(clones.iter().map(pss_mib).collect::<Result<Vec<_>>>()?);
-    // A young kernel reseeds its generator every second, and then ever more rarely. Only the last batch is still young.
     let youngest = &clones[MANY - BATCH..];
-    Ok(Census {
-        pss_mib,
-        unavailable_mib: Series::of(unavailable_mib),
-        wake_ups: wake_ups(session, youngest, IDLE_SECONDS)?,
-        later_wake_ups: wake_ups(session, youngest, 3 * IDLE_SECONDS)?,
-    })
+    let (wake_ups, later_wake_ups) =
+        (wake_ups(session, youngest, IDLE_SECONDS)?, wake_ups(session, youngest, 3 * IDLE_SECONDS)?);
+    // A dead clone would take no memory, and never wake.
+    if clones.iter().any(|processes| !processes.iter().copied().any(family::runs_a_guest)) {
+        return Err(failure("a clone ended while it was measured", ""));
+    }
+    Ok(Census { pss_mib, unavailable_mib: Series::of(unavailable_mib), wake_ups, later_wake_ups })
 }
 
 fn settled_memory() -> u64 {

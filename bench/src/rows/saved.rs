@@ -29,10 +29,12 @@ pub struct Wheel {
 pub fn one_command(session: &Session) -> Result<Vec<Row>> {
     let start = save(session, "one-command", &[Step::new(&["sh", "-c", "echo prepared >/prepared"])])?;
     let nothing = session.compare(&Workload { start: start.clone(), ..Workload::nothing() }, session.samples)?;
-    let python = session.compare(&Workload { start, ..Workload::python() }, session.samples)?;
+    let python = session.compare(&Workload { start: start.clone(), ..Workload::python() }, session.samples)?;
+    let git = session.compare(&Workload { start, ..Workload::any_output(&["git", "--version"]) }, session.samples)?;
     Ok(vec![
         Row::new("saved", "`true` from a user's snapshot", nothing).target(Target::Ratio(0.6)),
         Row::new("saved-python", "`python3 -c 'print(1)'` from it", python).target(Target::Ratio(0.75)),
+        Row::new("saved-git", "`git --version` from it", git).target(Target::Ratio(0.6)),
     ])
 }
 

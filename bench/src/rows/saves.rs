@@ -1,5 +1,7 @@
 //! The rows on saving and forking.
 
+use std::fs::File;
+
 use cinderbox_sandbox::Result;
 use cinderbox_sandbox::testing::bench;
 
@@ -9,7 +11,7 @@ use crate::firecracker::{self, Snapshot};
 use crate::results::{Row, Series, Target, milliseconds};
 use crate::session::{Session, Side};
 use crate::workload::{MEMORY_MIB, Size, Start, Workload, words};
-use crate::{failure, ours};
+use crate::{Context, failure, ours};
 
 const SAVED: &str = "saved";
 
@@ -39,6 +41,7 @@ pub fn first(session: &Session) -> Result<Vec<Row>> {
         let Some(theirs) = &session.firecracker else { continue };
         for (kind, times) in [(Snapshot::Full, &mut full), (Snapshot::Diff, &mut diff)] {
             let machine = &mut theirs.warmed(&session.bench_store, Size::STANDARD)?;
+            sync_store(session)?;
             times.push(stopwatch(|| firecracker::save(machine, kind).and_then(|()| firecracker::resume(machine)))?);
         }
     }
@@ -71,21 +74,27 @@ pub fn small(session: &Session) -> Result<Vec<Row>> {
 pub fn fork(session: &Session) -> Result<Vec<Row>> {
     let guest = Guest::restored(session, MEMORY_MIB)?;
     time_save(session, &guest)?;
-    let pauses = |mib: usize, count: usize| -> Result<Series> {
-        let pause = |round| {
+    // The parent's longest pause, and the time of the whole fork.
+    let forks = |mib: usize, count: usize| -> Result<[Series; 2]> {
+        let (mut pauses, mut times) = (Vec::new(), Vec::new());
+        for round in 0..count {
             session.step("fork", round, count)?;
             change(&guest, mib)?;
-            let earlier = session.family.children();
-            std::thread::sleep(crate::session::REST);
-            guest.fork(1)?.into_iter().for_each(|fork| drop(Guest(fork)));
+            let (earlier, mut copies) = (session.family.children(), Vec::new());
+            times.push(stopwatch(|| guest.fork(1).map(|forks| copies.extend(forks.into_iter().map(Guest))))?);
+            drop(copies);
             session.family.reap_except(&earlier)?;
-            guest.info().last_pause.map(milliseconds).ok_or_else(|| failure("a fork left no pause on record", ""))
-        };
-        (0..count).map(pause).collect::<Result<Vec<_>>>().map(Series::of)
+            let pause = guest.info().last_pause.ok_or_else(|| failure("a fork left no pause on record", ""))?;
+            pauses.push(milliseconds(pause));
+        }
+        Ok([pauses, times].map(Series::of))
     };
-    let small = Row::ours("fork-1M", "a fork's pause with 1 MiB changed", pauses(1, session.samples)?);
-    let large = Row::ours("fork-64M", "a fork's pause with 64 MiB changed", pauses(64, session.few_samples())?);
-    Ok(vec![small.target(Target::Value(20.0)), large.target(Target::Value(40.0))])
+    let ([small, _], [large, whole]) = (forks(1, session.samples)?, forks(64, session.few_samples())?);
+    Ok(vec![
+        Row::ours("fork-1M", "a fork's longest pause with 1 MiB changed", small).target(Target::Value(20.0)),
+        Row::ours("fork-64M", "a fork's longest pause with 64 MiB changed", large).target(Target::Value(40.0)),
+        Row::ours("fork-64M-whole", "all of that fork, until the copy runs", whole),
+    ])
 }
 
 pub fn chain(session: &Session) -> Result<Vec<Row>> {
@@ -113,9 +122,16 @@ pub fn chain(session: &Session) -> Result<Vec<Row>> {
 }
 
 fn time_save(session: &Session, guest: &Guest) -> Result<f64> {
+    sync_store(session)?;
     let sample = session.time(ours::command(&session.bench_store, &["snapshot", "save", guest.name(), SAVED])?)?;
     session.bench_store.store.remove_snapshot(SAVED)?;
     Ok(sample.value)
+}
+
+/// Otherwise a save's `fsync` would also pay for what the samples before it wrote and removed.
+fn sync_store(session: &Session) -> Result<()> {
+    let folder = File::open(session.bench_store.folder());
+    folder.and_then(|folder| Ok(rustix::fs::syncfs(folder)?)).to("sync the store")
 }
 
 /// Overwrites `mib` MiB of the guest's memory with bytes that it has not held before.
