@@ -28,7 +28,8 @@ fn an_interactive_shell_feels_like_ssh() {
 
     // Ctrl-C and Ctrl-Z reach the foreground job, and the shell goes on.
     for (key, status) in [(b"\x03", "status 130"), (b"\x1a", "status 148")] {
-        job.press(b"python3 -c 'import time; print(7 * 8); time.sleep(300)'\r");
+        // Python's own handler would miss a signal that comes just before the sleep.
+        job.press(b"python3 -c 'from signal import *; signal(SIGINT, SIG_DFL); print(7 * 8); pause()'\r");
         job.expect_on_terminal("56\r\n");
         job.press(key);
         job.expect_on_terminal("ready>");
