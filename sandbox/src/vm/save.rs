@@ -29,6 +29,8 @@ const LONGEST_REST: Duration = Duration::from_millis(5);
 pub struct Capture {
     machine: ByteVec,
     earlier_layers: Vec<Layer>,
+    /// Whoever closes a removed layer last has to free it, and the monitor would do that in the pause.
+    released: Contents,
 }
 
 /// The layers beneath a guest, and those that have left it unchecked.
@@ -39,13 +41,15 @@ pub struct Capture {
 pub struct Chain {
     contents: Contents,
     dropped: Contents,
+    /// What the guest was restored from or last moved onto. Compaction may have removed some of it since.
+    mapped: Contents,
     /// A layer that counts as part of the next capture.
     copied_ahead: Option<LayerId>,
 }
 
 impl Chain {
     pub fn new(contents: Contents) -> Self {
-        Self { contents, ..Self::default() }
+        Self { mapped: contents.clone(), contents, ..Self::default() }
     }
 
     fn advance(&mut self, next: Contents) {
@@ -124,9 +128,10 @@ impl Vm {
                 }
                 let (mut earlier_layers, copied_ahead) = (base.contents.layers(), base.copied_ahead.take());
                 earlier_layers.retain(|layer| Some(layer.id) != copied_ahead);
+                let released = std::mem::replace(&mut base.mapped, contents.clone());
                 base.advance(uncompacted);
                 base.advance(contents);
-                Ok(Capture { machine, earlier_layers })
+                Ok(Capture { machine, earlier_layers, released })
             }
             Err(error) => self.monitor.send(&Command::Resume, &[]).and(Err(error)),
         }
@@ -149,7 +154,9 @@ impl Vm {
     }
 
     /// Finishes the latest capture while the guest runs on. The next one moves the guest onto what is compacted here.
-    pub fn manifest(&self, folder: &Path, Capture { machine, earlier_layers }: Capture) -> Result<Manifest> {
+    pub fn manifest(&self, folder: &Path, capture: Capture) -> Result<Manifest> {
+        let Capture { machine, earlier_layers, released } = capture;
+        drop(released);
         let mut base = lock(&self.base);
         let compacted = compact(&base.contents, Caps::SAVED, folder)?;
         base.advance(compacted);
