@@ -18,6 +18,7 @@ mod table;
 mod working_set;
 
 use std::io;
+use std::ops::Range;
 
 pub use baseline::CpuBaseline;
 pub use compact::Caps;
@@ -61,6 +62,12 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// The bytes in `pages` pages. Every caller has bounded `pages` by a checked [`Shape`].
 pub fn byte_len(pages: u64) -> usize {
     usize::try_from(pages * PAGE).expect("usize has 64 bits")
+}
+
+/// `pages`, cut where one huge page's span ends and the next begins.
+pub fn split_at_huge_pages(pages: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let spans = pages.start / HUGE_PAGES..pages.end.div_ceil(HUGE_PAGES);
+    spans.map(move |index| pages.start.max(index * HUGE_PAGES)..pages.end.min((index + 1) * HUGE_PAGES))
 }
 
 fn malformed<T>(reason: impl Into<String>) -> Result<T> {

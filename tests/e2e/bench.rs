@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Home, Scratch, run, wait_until};
+use crate::harness::{Home, Scratch, has_linux, run, wait_until};
 
 fn read_json(path: &str) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
@@ -22,9 +22,7 @@ fn times(row: &Value) -> Vec<f64> {
 /// KVM gives its counters from Linux 5.14 on. Before that they are left out.
 #[track_caller]
 fn assert_counted(count: &Value) {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let version: Vec<u32> = release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
-    assert!(if version >= vec![5, 14] { number(count) > 0.0 } else { count.is_null() }, "{count} on {release}");
+    assert!(if has_linux(5, 14) { number(count) > 0.0 } else { count.is_null() }, "{count}");
 }
 
 fn spans<'a>(trace: &'a Value, track: &str) -> Vec<&'a Value> {

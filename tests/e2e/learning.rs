@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Home, Scratch};
+use crate::harness::{Home, Scratch, has_linux};
 
 /// A program that no template has run, and whose answer depends on the snapshot's memory.
 const SUM: &[&str] = &["cksum", "/dev/shm/numbers"];
@@ -31,13 +31,6 @@ fn faults(home: &Home, options: &[&str], argv: &[&str]) -> Option<u64> {
     home.run(&[options, &["--trace", &path]].concat(), argv).ok();
     let trace: serde_json::Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     trace["otherData"]["kvm"]["pf_taken"].as_u64()
-}
-
-/// The monitor maps pages ahead from Linux 5.14, and KVM from 6.11.
-fn has_linux(major: u32, minor: u32) -> bool {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use cinderbox_snapshot::{Contents, HUGE_PAGES, PAGE, Space, WorkingSet};
+use cinderbox_snapshot::{Contents, HUGE_PAGES, PAGE, Space, WorkingSet, split_at_huge_pages};
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, kvm_pre_fault_memory};
 use kvm_ioctls::VcpuFd;
 
@@ -152,9 +152,8 @@ impl Prefault {
 fn blocks(set: &WorkingSet) -> Blocks {
     let mut blocks = BTreeMap::<u64, Block>::new();
     for (run, is_written) in set.written.iter().map(|run| (run, true)).chain(set.read.iter().map(|run| (run, false))) {
-        for index in run.start / HUGE_PAGES..run.end.div_ceil(HUGE_PAGES) {
-            let Block { read, written } = blocks.entry(index).or_default();
-            let part = run.start.max(index * HUGE_PAGES)..run.end.min((index + 1) * HUGE_PAGES);
+        for part in split_at_huge_pages(run) {
+            let Block { read, written } = blocks.entry(part.start / HUGE_PAGES).or_default();
             if is_written { written } else { read }.push(part);
         }
     }

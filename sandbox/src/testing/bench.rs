@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cinderbox_rootfs::source::Digest;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use crate::agent::{Connection, Process, Transport, wake_request};
@@ -64,9 +65,7 @@ impl BenchStore {
 
     /// The guest kernel's SHA-256.
     pub fn kernel_hash(&self) -> Result<String> {
-        let digest =
-            ring::digest::digest(&ring::digest::SHA256, &std::fs::read(&self.kernel).on("read", &self.kernel)?);
-        Ok(digest.as_ref().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}")))
+        Ok(Digest::of(&std::fs::read(&self.kernel).on("read", &self.kernel)?).to_string())
     }
 
     /// The checksum that the store has on record for the image. Hashing all of it would take an emulator a minute.

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cinderbox_snapshot::{
-    Caps, Contents, Extent, HUGE_PAGES, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes,
+    Caps, Contents, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes, split_at_huge_pages,
 };
 use cinderbox_vmm::control::{Base, Command, Event};
 use minicbor::bytes::ByteVec;
@@ -91,10 +91,7 @@ impl Vm {
         base.copied_ahead = Some(id);
         let extents = base.contents.table(Space::Memory).extents().iter();
         let long = extents.filter(|extent| extent.layer == id && extent.len >= SHORTEST_SHARE);
-        let parts = long.flat_map(|&Extent { start, len, .. }| {
-            (start / HUGE_PAGES..(start + len).div_ceil(HUGE_PAGES))
-                .map(move |block| start.max(block * HUGE_PAGES)..(start + len).min((block + 1) * HUGE_PAGES))
-        });
+        let parts = long.flat_map(|extent| split_at_huge_pages(extent.start..extent.start + extent.len));
         let began = Instant::now();
         parts.take(MAX_SHARES).take_while(|_| began.elapsed() < self.timeout()).try_for_each(|pages| self.share(pages))
     }

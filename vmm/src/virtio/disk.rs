@@ -84,7 +84,7 @@ impl Scratch {
         Ok(())
     }
 
-    /// After a save that failed.
+    /// For when what was sent may not have been stored.
     pub fn forget_sent(&mut self) {
         self.sent = vec![0; self.sent.len()];
     }
