@@ -2,15 +2,21 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use minicbor::{Decode, Encode};
 
-use crate::{PAGE, ZERO_PAGE};
+use crate::{HUGE_PAGES, PAGE, ZERO_PAGE};
 
 pub(crate) const PREFIX: &str = "layer-";
 const BATCH: usize = 64 << 10;
+/// What a layer reserves at a time, in bytes.
+const STRIDE: u64 = HUGE_PAGES * PAGE;
+
+/// Makes room in a file for a range of bytes that lies past its end, and reads as zeros until it is written.
+pub type Reserve = fn(&File, Range<u64>) -> io::Result<()>;
 
 /// A random number that names a layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -44,13 +50,22 @@ pub struct LayerWriter {
     /// The last pages so far. Changes are scattered, and a write for each would lengthen the guest's pause.
     unwritten: Vec<u8>,
     crc: crc32fast::Hasher,
+    /// Where the next reservation would begin, and how to make it.
+    reserve: Option<(u64, Reserve)>,
 }
 
 impl LayerWriter {
     pub fn create(folder: &Path, id: LayerId) -> io::Result<Self> {
         let path = folder.join(id.file_name());
-        let file = File::options().write(true).create_new(true).mode(0o400).open(&path)?;
-        Ok(Self { id, file, path: Some(path), pages: 0, unwritten: Vec::new(), crc: crc32fast::Hasher::new() })
+        let file = File::options().read(true).write(true).create_new(true).mode(0o400).open(&path)?;
+        let crc = crc32fast::Hasher::new();
+        Ok(Self { id, file, path: Some(path), pages: 0, unwritten: Vec::new(), crc, reserve: None })
+    }
+
+    /// Calls `reserve` ahead of the writes, until it fails. A small layer would not repay that, and gets no call.
+    pub fn reserving(mut self, reserve: Reserve) -> Self {
+        self.reserve = Some((2 * STRIDE, reserve));
+        self
     }
 
     /// Where the next page will go.
@@ -60,6 +75,9 @@ impl LayerWriter {
 
     /// Appends whole pages.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        while let Some((at, reserve)) = self.reserve.filter(|(at, _)| *at < self.pages * PAGE + bytes.len() as u64) {
+            self.reserve = reserve(&self.file, at..at + STRIDE).ok().map(|()| (at + STRIDE, reserve));
+        }
         if self.unwritten.len() + bytes.len() > BATCH {
             self.flush()?;
         }
@@ -74,6 +92,8 @@ impl LayerWriter {
 
     /// Appends zeros, as a hole.
     pub fn append_zeros(&mut self, pages: u64) -> io::Result<()> {
+        // Reserving would fill it.
+        self.reserve = None;
         self.flush()?;
         (0..pages).for_each(|_| self.crc.update(&ZERO_PAGE));
         self.pages += pages;

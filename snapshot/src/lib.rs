@@ -24,7 +24,7 @@ pub use baseline::CpuBaseline;
 pub use compact::Caps;
 pub use contents::{Contents, Space};
 pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest};
-pub use layer::{Layer, LayerId, LayerWriter};
+pub use layer::{Layer, LayerId, LayerWriter, Reserve};
 pub use manifest::{Guest, Image, Manifest, Shape};
 pub use table::{Extent, Piece, Table};
 pub use working_set::{Runs, WorkingSet};

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cinderbox_protocol::Request;
-use cinderbox_snapshot::{FORMAT_VERSION, HUGE_PAGES, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
-use rustix::mm;
+use cinderbox_snapshot::{FORMAT_VERSION, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
 
 use super::{Instance, Spec};
 use crate::agent::{Connection, Process};
@@ -17,7 +16,7 @@ use crate::base::{Context, Error, ErrorKind, Result};
 use crate::network::egress::Ca;
 use crate::store::embedded::INITRAMFS;
 use crate::store::staging::Staging;
-use crate::store::{Store, create_folder, entries, image, link, open_lock, staging};
+use crate::store::{Store, create_folder, entries, image, link, open_lock, page_cache, staging};
 use crate::types::{Command, Ending, Limits, Options};
 use crate::vm;
 use crate::vm::{Boot, Source, host};
@@ -95,7 +94,8 @@ impl<'a> Template<'a> {
         manifest.remove_unused_layers(&folder).and_then(|()| manifest.write(&folder)).on("write to", &folder)?;
         staging.publish(&self.folder)?;
         for layer in &manifest.layers {
-            let _ = File::open(self.folder.join(layer.id.file_name())).and_then(|layer| cache_in_huge_pages(&layer));
+            let _ =
+                File::open(self.folder.join(layer.id.file_name())).and_then(|layer| page_cache::use_huge_pages(&layer));
         }
         Ok(())
     }
@@ -192,27 +192,4 @@ pub fn remove_old(store: &Store) -> Result<staging::Swept> {
         old.extend(entries(&image.join("templates"))?.into_iter().filter(is_old));
     }
     Ok(old.iter().map(|folder| staging::discard(store, folder)).collect())
-}
-
-/// Asks the host to cache a layer in huge pages, which makes restores faster for as long as they stay cached.
-/// tmpfs and file systems with large folios can. So can others, where Linux has huge pages for program code.
-fn cache_in_huge_pages(layer: &File) -> std::io::Result<()> {
-    const MADV_COLLAPSE: libc::c_int = 25;
-    let len = usize::try_from(layer.metadata()?.len()).map_err(std::io::Error::other)?;
-    rustix::fs::fadvise(layer, 0, None, rustix::fs::Advice::DontNeed)?;
-    let (huge_page, none) = (cinderbox_snapshot::byte_len(HUGE_PAGES), mm::ProtFlags::empty());
-    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-    let room = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len + huge_page, none, mm::MapFlags::PRIVATE) }?;
-    let (aligned, flags) =
-        (room.map_addr(|at| at.next_multiple_of(huge_page)), mm::MapFlags::PRIVATE | mm::MapFlags::FIXED);
-    // SAFETY: this replaces a part of `room`, and its contents are never touched here.
-    let map = |protection| unsafe { mm::mmap(aligned, len, protection, flags, layer, 0) };
-    if map(mm::ProtFlags::READ | mm::ProtFlags::EXEC).or_else(|_| map(mm::ProtFlags::READ)).is_ok() {
-        for advice in [libc::MADV_HUGEPAGE, libc::MADV_POPULATE_READ, MADV_COLLAPSE] {
-            // SAFETY: none of them changes what the mapping holds.
-            unsafe { libc::madvise(aligned, len / huge_page * huge_page, advice) };
-        }
-    }
-    // SAFETY: nothing refers to the mapping.
-    Ok(unsafe { mm::munmap(room, len + huge_page) }?)
 }

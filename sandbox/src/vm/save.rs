@@ -17,7 +17,7 @@ use super::Vm;
 use super::monitor::socket_pair;
 use crate::agent::{TimedSocket, Transport};
 use crate::base::{Context, Error, Result, lock, now};
-use crate::store::new_layer;
+use crate::store::{new_layer, page_cache};
 
 /// Shorter runs of changes are mostly the kernel's, and soon change again.
 const SHORTEST_SHARE: u64 = 16;
@@ -144,9 +144,13 @@ impl Vm {
         let allowance = Duration::from_secs((self.shape.memory + self.shape.disk) / (10 << 20));
         let deadline = Instant::now().checked_add(self.timeout().saturating_add(allowance));
         let mut stream = BufReader::with_capacity(16 << 10, TimedSocket { socket: stream.into(), deadline });
-        changes::receive(&mut stream, self.shape, base, layer).map_err(|error| match error {
-            cinderbox_snapshot::Error::Io(error) => Error::io(format_args!("write to {}", folder.display()), &error),
-            other => other.into(),
+        changes::receive(&mut stream, self.shape, base, layer.reserving(page_cache::reserve)).map_err(|error| {
+            match error {
+                cinderbox_snapshot::Error::Io(error) => {
+                    Error::io(format_args!("write to {}", folder.display()), &error)
+                }
+                other => other.into(),
+            }
         })
     }
 
