@@ -25,6 +25,10 @@ const KVM_PRE_FAULT_MEMORY: libc::c_ulong = 0xc040_aed5;
 const COPY_COST: u64 = 112;
 /// A copy takes memory, so where nothing is written it has to save more.
 const READ_ONLY_COPY_COST: u64 = 160;
+/// Reading this many pages takes about as long as mapping them.
+const LONGEST_READ: u64 = 2;
+/// The same for pages that will be written, and so copied anyway.
+const LONGEST_WRITTEN_READ: u64 = 8;
 
 pub struct Prefault {
     /// Whether KVM maps pages into the guest on request.
@@ -80,13 +84,18 @@ impl Prefault {
         set.check(memory.all_pages().end).map_err(|error| Cause::State.error(error))?;
         let mut blocks = blocks(set);
         // A guest that may stay idle has a set with nothing written, and shares all that it reads.
-        if set.written.iter().next().is_some() {
+        let may_copy = set.written.iter().next().is_some();
+        if may_copy {
             self.copy(memory, pagemap, base, &mut blocks).host("copy the working set")?;
         }
         measure::step("copy memory");
         let will_be_written =
             |pages: &Range<u64>| blocks.get(&(pages.start / HUGE_PAGES)).is_some_and(|block| block.writes_all(pages));
-        memory.map_base(base, will_be_written).host("map the snapshot's memory")?;
+        let is_worth_reading = |pages: &Range<u64>| {
+            may_copy
+                && pages.end - pages.start <= if will_be_written(pages) { LONGEST_WRITTEN_READ } else { LONGEST_READ }
+        };
+        memory.map_base(base, is_worth_reading).host("map the snapshot's memory")?;
         if let Some(fault_around) = fault_around {
             memory.avoid_huge_file_pages(base);
             fault_around.stop_in(memory.addresses());

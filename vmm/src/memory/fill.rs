@@ -11,9 +11,6 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::{HUGE_PAGE, Memory, PRIVATE, reserve};
 use crate::pagemap::Pagemap;
 
-/// Reading this many pages takes about as long as mapping them.
-const LONGEST_PATCH: u64 = 8;
-
 impl Memory {
     /// Reads `pages` of `base`, which are the span of one huge page, if the host backs that with a huge page.
     /// Call it before [`map_base`](Self::map_base), and in ascending order.
@@ -38,15 +35,15 @@ impl Memory {
         Ok(true)
     }
 
-    /// Maps `base` around the copies. A short extent is read instead if it `will_be_written`, and so copied, anyway.
-    pub fn map_base(&mut self, base: &Contents, will_be_written: impl Fn(&Range<u64>) -> bool) -> io::Result<()> {
+    /// Maps `base` around the copies. A later layer's extent is read instead if it `is_worth_reading`.
+    pub fn map_base(&mut self, base: &Contents, is_worth_reading: impl Fn(&Range<u64>) -> bool) -> io::Result<()> {
         let Some(largest) = base.layers().into_iter().max_by_key(|layer| layer.pages) else { return Ok(()) };
         let mut start = 0;
         for copy in self.copies.clone().into_iter().chain(std::iter::once(self.pages..self.pages)) {
             let (under, over) = stack(base.table(Space::Memory).pieces(start..copy.start), largest.id);
             under.iter().try_for_each(|piece| self.map(piece, base))?;
             for piece in over {
-                if piece.page_count() <= LONGEST_PATCH && will_be_written(&piece.pages) {
+                if is_worth_reading(&piece.pages) {
                     self.read(&piece, base)?;
                     self.copies.push(piece.pages);
                 } else {
