@@ -1,8 +1,6 @@
-//! Records the commit for `cinderbox bench`.
-//!
-//! It watches the sources and not `HEAD`, or else every commit would cost minutes of linking. What it recorded stays
-//! true as long as they do not change.
+//! Records the commit for `cinderbox bench`, and has the linker put the code of a start together.
 
+use std::env;
 use std::path::Path;
 use std::process::Command;
 
@@ -15,8 +13,30 @@ fn main() {
     if let Some(commit) = Path::new("../.git").exists().then(commit).flatten() {
         println!("cargo::rustc-env=CINDERBOX_COMMIT={commit}");
     }
+    if let Some(argument) = order_of_code() {
+        println!("cargo::rustc-link-arg-bins={argument}");
+    }
 }
 
+/// The argument that applies `start.ld`, if an empty program links with it. mold and gold cannot follow that script.
+fn order_of_code() -> Option<String> {
+    if env::var("PROFILE").ok()? != "release" {
+        return None;
+    }
+    let (out, flags) = (env::var("OUT_DIR").ok()?, env::var("CARGO_ENCODED_RUSTFLAGS").ok()?);
+    // Cargo keeps the argument, and corrects only this folder's path in it when the checkout has moved.
+    let argument = format!("-T{out}/start.ld");
+    std::fs::write(format!("{out}/start.ld"), include_str!("start.ld")).ok()?;
+    std::fs::write(format!("{out}/empty.rs"), "fn main() {}").ok()?;
+    let mut rustc = Command::new(env::var_os("RUSTC")?);
+    rustc.current_dir(out).args(["empty.rs", "--target", &env::var("TARGET").ok()?]);
+    rustc.args(flags.split_terminator('\x1f')).arg(format!("-Clink-arg={argument}"));
+    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    rustc.status().ok()?.success().then_some(argument)
+}
+
+/// This watches the sources and not `HEAD`, or else every commit would cost minutes of linking. What it recorded stays
+/// true as long as they do not change.
 fn commit() -> Option<String> {
     let sources = git(&[&["ls-files", "--"], &SOURCES[..]].concat())?;
     // Cargo takes a missing file for one that always changes.
