@@ -143,6 +143,7 @@ fn large_requests_surplus_connections_and_silent_strangers_are_turned_away() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn clients_that_trickle_a_request_or_read_no_reply_are_cut_off() {
     let place = Place::new();
     let server = place.serve(&[]);

@@ -144,6 +144,7 @@ fn a_guests_arguments_stay_text() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_flood_is_bounded_and_counted_and_the_end_is_still_logged() {
     let log = Log::new();
     log.sh(&[], r"word=$(head -c 8000 /dev/zero | tr '\0' '\1'); for i in {1..200}; do /bin/true $word; done").ok();

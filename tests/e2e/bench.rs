@@ -104,6 +104,7 @@ fn bench_reports_the_same_samples_as_tables_json_csv_and_a_plot() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn bench_splits_a_boot_into_phases_and_starts_from_a_snapshot_of_its_own() {
     let out = Scratch::new();
     let arguments = ["bench", "-n", "1", "--only", "cold,saved,pytest", "--out", &out.path("")];

@@ -6,6 +6,7 @@ use crate::harness::{Home, Scratch, python, run};
 use crate::repeated;
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn sleep_returns_on_each_vcpu_after_a_restore() {
     repeated::sleep_returns_on_each_vcpu(20);
 }

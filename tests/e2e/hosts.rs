@@ -104,6 +104,7 @@ fn a_stored_monitor_that_was_cut_short_is_replaced() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn too_few_descriptors_are_named_wherever_they_run_out() {
     let home = Home::shared();
     home.run(&[], &["true"]).ok();

@@ -9,6 +9,7 @@ use crate::harness::{Home, Scratch, python, sh};
 use crate::repeated;
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn fifty_runs_with_some_killed_leave_nothing_behind() {
     repeated::runs_leave_nothing_behind(50);
 }

@@ -30,6 +30,7 @@ fn every_vcpu_runs_programs() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_guest_can_have_32_vcpus() {
     let expected: String = (0..32).map(|cpu| format!("{cpu}\n")).collect();
     // They may all share one emulated CPU.

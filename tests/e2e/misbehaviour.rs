@@ -79,6 +79,7 @@ fn a_named_sandbox_ends_at_its_cpu_time() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_lying_agent_cannot_crash_hang_or_swell_a_run() {
     let lies = [
         ("host.sendall(struct.pack('<BI', 2, 0xffffffff))", 125, "over the limit"),
@@ -103,6 +104,7 @@ fn a_lying_agent_cannot_crash_hang_or_swell_a_run() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_sandbox_whose_agent_never_answers_can_be_saved_and_is_killed_at_a_time_limit() {
     let home = Home::with_template();
     let guest = home.guest(home.cinderbox(&["create"]).env("CINDERBOX_START_TIMEOUT", "15").ok().trim());

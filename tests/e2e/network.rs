@@ -202,6 +202,7 @@ _http._tcp.web.test 0 0 0 b''
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_sandbox_has_1024_connections_and_is_still_in_order_when_all_are_full() {
     const CLIENT: &str = "import os, time
 to = (socket.gethostbyname('host.cinderbox.internal'), 7000)

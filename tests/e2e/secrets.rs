@@ -140,6 +140,7 @@ print(web.urlopen(request).read().decode(), end="")'
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn the_ca_is_added_to_the_guests_own_trust_and_only_while_it_has_a_secret() {
     const TRUST: &str = "echo ${TOKEN:+token} $(grep -c BEGIN /etc/ssl/certs/ca-certificates.crt)
         find /etc /usr/local/share/ca-certificates -name '*cinderbox*' -o -name '*.0' -type f | wc -l";
