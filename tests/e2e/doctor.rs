@@ -38,7 +38,6 @@ fn smt_and_open_flaws_are_warnings_and_an_emulator_is_named() {
 }
 
 #[test]
-#[ignore = "slow: scripts/soak runs it"]
 fn the_full_check_runs_guests_and_leaves_nothing() {
     let home = Home::without_templates();
     let checks = checks(home.cinderbox(&["doctor", "--full", "--json"]));

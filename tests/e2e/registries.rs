@@ -23,7 +23,6 @@ fn ask(guest: &Guest<'_>) -> String {
 }
 
 #[test]
-#[ignore = "slow: scripts/soak runs it"]
 fn a_pushed_process_goes_on_in_an_empty_store_and_a_second_push_sends_only_the_change() {
     let (home, elsewhere, scratch) = (Home::without_templates(), Home::empty(), Scratch::new());
     let tarball = scratch.file("python.tar", &Home::shared().sh(&[], PYTHON_ALONE).finish().exited(0).stdout);

@@ -169,7 +169,6 @@ fn saving_and_forking_do_not_disturb_a_stream_and_every_copy_answers() {
 }
 
 #[test]
-#[ignore = "slow: scripts/soak runs it"]
 fn a_fork_has_one_instant_of_a_guest_that_rewrites_much_memory_and_disk_meanwhile() {
     // Each round stamps 24 MiB of memory and 2 MiB of disk, where it expects the stamp of the round before.
     const STAMP: &str = r#"
