@@ -160,6 +160,11 @@ pub struct Run {
     /// Write where the time went, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    /// Pass the command to the image's entry point, as Docker does
+    #[arg(long)]
+    pub with_entrypoint: bool,
+    #[command(flatten)]
+    pub transfers: crate::transfers::TransferFlags,
     #[command(flatten)]
     pub start: Start,
     #[command(flatten)]
@@ -208,6 +213,8 @@ pub struct Start {
     /// Copy the guest's console to standard error
     #[arg(long)]
     console: bool,
+    #[command(flatten)]
+    mounts: crate::mounts::MountFlags,
     #[command(flatten)]
     policy: policy::Flags,
 }
@@ -260,6 +267,7 @@ impl Start {
         options.cpu_baseline = self.cpu_baseline;
         options.strict_jail = self.jail.is_some_and(|mode| mode == "strict");
         options.start_timeout = start_timeout()?;
+        self.mounts.apply_to(&mut options)?;
         let timeout = self.policy.apply_to(&mut options)?;
         Ok((options, timeout))
     }

@@ -24,6 +24,9 @@ pub struct Flags {
     /// Start in a copy of this folder, at /workspace
     #[arg(long, value_name = "DIR")]
     workspace: Vec<PathBuf>,
+    /// With --from, update the snapshot's workspace in place, and keep what is ignored there
+    #[arg(long)]
+    update_workspace: bool,
     /// Read grants and limits from a TOML file; flags add to its grants and override its limits
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
@@ -37,6 +40,7 @@ impl Flags {
         grants.secrets = self.secret.iter().map(|grant| Secret::from_env(grant)).collect::<Result<_>>()?;
         grants.ports = self.publish.iter().map(|port| port.parse()).collect::<Result<_>>()?;
         grants.workspace = self.workspace.last().cloned();
+        options.update_workspace = self.update_workspace;
         options.on_warning(|warning| output::complain(warning));
         let (mut timeout, mut workspaces) = (None, self.workspace);
         // A later file overrides an earlier one.

@@ -16,10 +16,13 @@ use crate::output::{self, Spinner};
 use crate::record::Record;
 use crate::{arguments, signals, terminal};
 
-pub fn run(arguments::Run { start, process, argv, apply, emulate, no_learning, trace }: arguments::Run) -> Result<u8> {
+pub fn run(arguments: arguments::Run) -> Result<u8> {
+    let arguments::Run { start, process, argv, apply, emulate, no_learning, trace, with_entrypoint, transfers } =
+        arguments;
     reported(process.report.clone().as_deref(), || {
         let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
-        command.timeout = command.timeout.or(timeout);
+        (command.timeout, command.with_entrypoint) = (command.timeout.or(timeout), with_entrypoint);
+        transfers.apply_to(&mut options)?;
         (options.trace, options.apply, options.no_learning) = (trace.is_some(), apply, no_learning);
         if crate::emulate::is_wanted(emulate)? {
             return crate::emulate::run(options, &command);

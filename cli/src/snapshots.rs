@@ -17,7 +17,7 @@ use crate::{images, output};
 #[derive(Subcommand)]
 pub enum Action {
     /// Save a sandbox's memory, processes and disk; the sandbox goes on
-    Save { name: String, snap: String },
+    Save(crate::save::Arguments),
     /// List snapshots
     #[command(alias = "list")]
     Ls(Format),
@@ -66,7 +66,7 @@ pub enum Action {
 pub fn perform(action: Action) -> Result<u8> {
     let store = Store::open()?;
     match action {
-        Action::Save { name, snap } => store.sandbox(&name)?.save(&snap)?,
+        Action::Save(arguments) => crate::save::run(&store, &arguments)?,
         Action::Ls(format) => list(&store, format)?,
         Action::Inspect { snap, .. } => output::print_json(&store.snapshot(&snap)?)?,
         Action::Verify { snaps } => {

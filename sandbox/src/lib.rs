@@ -23,6 +23,7 @@ mod admin;
 mod agent;
 mod audit;
 mod base;
+mod build;
 #[doc(hidden)]
 pub mod emulated;
 mod entry;
@@ -54,7 +55,8 @@ pub use store::snapshots::SnapshotInfo;
 #[doc(hidden)]
 pub use testing::released_names::{rig, stand_in};
 pub use types::{
-    Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, NetworkDenial, Options, Origin,
-    Phases, Policy, Port, Report, Rule, Secret, Settings, Span, TerminalSize, Trace, Usage, Verdict,
+    Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, Mount, NetworkDenial, Options,
+    Origin, Phases, Policy, Port, Report, Rule, SaveOptions, Secret, Settings, Span, TerminalSize, Trace, Transfer,
+    Usage, Verdict,
 };
 pub use workspace::{Changes, FileStat};

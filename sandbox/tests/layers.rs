@@ -17,7 +17,8 @@ fn allowed(folder: &str) -> String {
         "instance" => BELOW_INSTANCE.into(),
         "supervisor" => format!("{BELOW_INSTANCE} instance"),
         "handle" => format!("{BELOW_INSTANCE} instance supervisor::wire supervisor::folder"),
-        "admin" | "emulated" | "testing" => format!("{BELOW_INSTANCE} instance supervisor handle"),
+        "build" => format!("{BELOW_INSTANCE} instance"),
+        "admin" | "emulated" | "testing" => format!("{BELOW_INSTANCE} instance supervisor handle build"),
         _ => panic!("give the folder {folder} a row in this table"),
     }
 }

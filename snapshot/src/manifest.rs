@@ -62,6 +62,9 @@ pub struct Guest {
     /// The level to which its CPU was held at boot.
     #[n(3)]
     pub cpu_baseline: Option<CpuBaseline>,
+    /// Whether a workspace has been copied into it.
+    #[n(4)]
+    pub has_workspace: Option<bool>,
 }
 
 /// The read-only disk, and how commands start in it.
@@ -84,6 +87,19 @@ pub struct Image {
     /// What runs when no command is given.
     #[n(6)]
     pub command: Vec<String>,
+    /// How many of those words are the ENTRYPOINT. The first release did not note it.
+    #[n(7)]
+    pub entrypoint_len: Option<usize>,
+    /// What runs a RUN line in a build from this image.
+    #[n(8)]
+    pub shell: Option<Vec<String>>,
+}
+
+impl Image {
+    /// ENTRYPOINT and CMD, if it is known where one ends.
+    pub fn split_command(&self) -> Option<(&[String], &[String])> {
+        self.command.split_at_checked(self.entrypoint_len.or(self.command.is_empty().then_some(0))?)
+    }
 }
 
 impl Shape {

@@ -15,6 +15,8 @@ pub struct Config {
     pub workdir: Option<String>,
     /// ENTRYPOINT, and then CMD.
     pub command: Vec<String>,
+    pub entrypoint_len: usize,
+    pub shell: Option<Vec<String>>,
     /// The digests of the uncompressed layers.
     pub(super) diff_ids: Vec<String>,
 }
@@ -36,6 +38,7 @@ struct Settings {
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    shell: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -52,17 +55,20 @@ impl Config {
         if platform != manifest::PLATFORM {
             return Err(manifest::wrong_platform(&[platform]));
         }
-        let Settings { env, user, working_dir, entrypoint, cmd } = config.unwrap_or_default();
+        let Settings { env, user, working_dir, entrypoint, cmd, shell } = config.unwrap_or_default();
         // Docker reads an ENTRYPOINT of one empty word as none.
         let entrypoint = entrypoint.filter(|words| words != &[""]);
         let config = Self {
             env: env.into_iter().flatten().filter(|entry| entry.find('=').is_some_and(|at| at > 0)).collect(),
             user: given(user),
             workdir: given(working_dir).map(|path| absolute(&path)),
+            entrypoint_len: entrypoint.as_ref().map_or(0, Vec::len),
+            shell: shell.filter(|words| !words.is_empty()),
             command: entrypoint.into_iter().chain(cmd).flatten().collect(),
             diff_ids: rootfs.and_then(|rootfs| rootfs.diff_ids).unwrap_or_default(),
         };
-        let words = || config.env.iter().chain(&config.user).chain(&config.workdir).chain(&config.command);
+        let commands = || config.command.iter().chain(config.shell.iter().flatten());
+        let words = || config.env.iter().chain(&config.user).chain(&config.workdir).chain(commands());
         if words().any(|word| word.contains('\0')) {
             return Err(damaged("its configuration holds a NUL byte"));
         }

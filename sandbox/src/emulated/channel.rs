@@ -42,6 +42,8 @@ pub struct Task {
     timeout: Option<Duration>,
     #[n(11)]
     cpu_baseline: Option<CpuBaseline>,
+    #[n(12)]
+    with_entrypoint: bool,
 }
 
 /// The later messages in.
@@ -83,6 +85,7 @@ impl Task {
             stdin: command.stdin,
             timeout: command.timeout,
             cpu_baseline: options.cpu_baseline,
+            with_entrypoint: command.with_entrypoint,
         }
     }
 
@@ -104,6 +107,7 @@ impl Task {
             stdin: self.stdin,
             terminal: None,
             timeout: self.timeout,
+            with_entrypoint: self.with_entrypoint,
         };
         (options, command)
     }

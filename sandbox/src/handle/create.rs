@@ -7,7 +7,7 @@ use std::time::Duration;
 use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE};
 use cinderbox_vmm::control;
 
-use super::{Sandbox, audited, spawn};
+use super::{Sandbox, audited, origin, spawn};
 use crate::audit::Log;
 use crate::base::{Error, ErrorKind, Result, now, random, random_name, to_bytes};
 use crate::instance::{Resolved, Resolver};
@@ -69,6 +69,7 @@ impl Store {
             limits: Limits { wait_for_space: WAIT_FOR_SPACE, ..options.limits() },
             audit: log.map(|log| to_bytes(log.path())),
             save_if_abandoned: settings.save_if_abandoned.then_some(true),
+            update_workspace: options.update_workspace.then_some(true),
         };
         let (snapshot, console) = (options.snapshot.clone(), options.console);
         let draft = Draft { name, snapshot, parent: None, terms, grants, console, transient: settings.transient, log };
@@ -103,6 +104,7 @@ impl Draft<'_> {
             NamedWorkspace::inherit(&folder, &staging.path())?;
         }
         names.iter().try_for_each(|name: &String| link(&folder, &staging.path(), name))?;
+        origin::keep(&source, &folder, &staging.path(), terms.workspace.is_some())?;
         let (shape, guest) = source.machine();
         let record = Record {
             host: HostId::of_this_host(),

@@ -3,10 +3,13 @@
 mod audited;
 mod checkpoint;
 mod commands;
+mod commit;
 mod create;
+mod defaults;
 mod files;
 mod info;
 mod lifetime;
+mod origin;
 mod remote;
 mod spawn;
 mod tar;

@@ -60,6 +60,8 @@ pub struct WorkspaceSpec<'a> {
     pub folder: Option<&'a Path>,
     /// A fork has the copy already.
     pub is_inherited: bool,
+    /// What the guest has there already is brought up to date, and not replaced.
+    pub updates: bool,
 }
 
 pub struct Instance {
@@ -92,14 +94,14 @@ impl Instance {
             audit.start(describe(&vm, &gateway, lineage), Connection::open(vm.clone())?)?;
         }
         let mut workspace = None;
-        if let Some(WorkspaceSpec { root, owner, search_path, git, folder, is_inherited }) = spec.workspace {
+        if let Some(WorkspaceSpec { root, owner, search_path, git, folder, is_inherited, updates }) = spec.workspace {
             if let Some(audit) = &audit {
                 audit.workspace(root)?;
             }
             if !is_inherited {
                 let owner = owner.or(vm.guest.image.user.as_deref());
                 let source = Workspace::new(store, root, vm.shape.disk).with_search_path(search_path, &vm.guest.image);
-                workspace = Some(GuestCopy::send(source, vm.clone(), owner, git, folder)?);
+                workspace = Some(GuestCopy::send(source, vm.clone(), owner, git, folder, updates)?);
             }
         }
         // A sandbox without traffic pays for no thread.

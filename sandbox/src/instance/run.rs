@@ -56,6 +56,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
                 git: &git,
                 folder: None,
                 is_inherited: false,
+                updates: options.update_workspace,
             }),
             outlives_commands: options.apply,
             ca_pem: None,

@@ -133,7 +133,11 @@ impl Store {
         if !info.env.iter().any(|variable| variable.starts_with("LANG=")) {
             info.env.push("LANG=C.UTF-8".into());
         }
-        image::install(self, &staging, Image { name: DEFAULT_IMAGE.into(), command: vec!["bash".into()], ..info })
+        image::install(
+            self,
+            &staging,
+            Image { name: DEFAULT_IMAGE.into(), command: vec!["bash".into()], entrypoint_len: Some(0), ..info },
+        )
     }
 }
 

@@ -111,6 +111,7 @@ impl Supervisor {
             git: &git,
             folder: Some(&staged.0),
             is_inherited: parent.is_some(),
+            updates: terms.update_workspace == Some(true),
         });
         let log = terms.audit.map(|file| Log::open(path_from_bytes(&file), plan.audit_id.clone(), Some(&plan.name)));
         let lineage = Lineage { snapshot, parent, ttl: terms.ttl };

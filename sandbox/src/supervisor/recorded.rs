@@ -55,6 +55,7 @@ fn image() -> Image {
         user: Some("ann".into()),
         workdir: Some("/app".into()),
         command: vec!["sh".into()],
+        ..Image::default()
     }
 }
 
@@ -84,6 +85,7 @@ fn the_record_is_as_recorded() {
         wait_for_space: seconds(60),
     };
     let terms = Terms {
+        update_workspace: None,
         env: vec![(bytes("NAME"), bytes("value"))],
         workdir: Some(bytes("/work")),
         user: Some("bob".into()),
@@ -139,6 +141,7 @@ fn the_plan_is_as_recorded() {
         staging: bytes("/staging"),
         name: "name".into(),
         boot: Some(Guest {
+            has_workspace: None,
             image: image(),
             protocol: 2,
             working_sets: Vec::new(),

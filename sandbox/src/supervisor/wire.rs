@@ -70,6 +70,8 @@ pub struct Terms {
     pub workspace: Option<Bytes>,
     #[n(9)]
     pub save_if_abandoned: Option<bool>,
+    #[n(10)]
+    pub update_workspace: Option<bool>,
 }
 
 /// Tells the hosts that share a store apart.

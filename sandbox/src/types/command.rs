@@ -29,6 +29,8 @@ pub struct Command {
     pub terminal: Option<TerminalSize>,
     /// Kill the command and its descendants this long after it starts.
     pub timeout: Option<Duration>,
+    /// Pass `argv` to the image's entry point, as Docker does, instead of running it.
+    pub with_entrypoint: bool,
 }
 
 /// The size of a terminal, in characters.
@@ -73,6 +75,9 @@ impl Command {
     pub(crate) fn request(&self, image: &Image, beneath: &[(OsString, OsString)]) -> Result<protocol::Start> {
         let argv: Vec<Bytes> = match self.argv.is_empty() {
             true => image.command.iter().map(to_bytes).collect(),
+            false if self.with_entrypoint => {
+                entrypoint(image)?.iter().map(to_bytes).chain(self.argv.iter().map(to_bytes)).collect()
+            }
             false => self.argv.iter().map(to_bytes).collect(),
         };
         if argv.is_empty() {
@@ -89,4 +94,11 @@ impl Command {
             terminal: self.terminal.map(Into::into),
         })
     }
+}
+
+fn entrypoint(image: &Image) -> Result<&[String]> {
+    image.split_command().map(|(entrypoint, _)| entrypoint).ok_or_else(|| {
+        let remedy = "pull or import the image again, or name its entry point before the command";
+        Error::invalid("the image was stored by a release that did not note its entry point", remedy)
+    })
 }

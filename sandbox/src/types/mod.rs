@@ -3,18 +3,24 @@
 mod check;
 mod command;
 mod denial;
+mod mount;
 mod options;
 pub mod policy;
 mod report;
+mod save;
 mod setters;
 mod trace;
+mod transfer;
 
 pub use self::check::{Check, Verdict};
 pub use self::command::{Command, TerminalSize};
 pub use self::denial::NetworkDenial;
+pub use self::mount::Mount;
 pub use self::options::{ApplyOptions, Options, Settings};
 pub(crate) use self::options::{DEFAULT_IMAGE, Diagnostics, Limits};
 pub use self::policy::{Grants, GrantsInfo, Policy, Port, Rule, Secret};
 pub(crate) use self::report::optional_milliseconds;
 pub use self::report::{Applied, Bundle, Ending, Jail, Origin, Phases, Report, Usage};
+pub use self::save::SaveOptions;
 pub use self::trace::{Measurements, Moment, Span, Trace};
+pub use self::transfer::Transfer;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use cinderbox_snapshot::{CpuBaseline, Manifest, Shape};
 use minicbor::{Decode, Encode};
 
-use super::Grants;
+use super::{Grants, Mount, Transfer};
 use crate::base::{Error, Result, format_size};
 
 pub(crate) const DEFAULT_IMAGE: &str = "default";
@@ -54,6 +54,14 @@ pub struct Options {
     /// Have [`Store::run`](crate::Store::run) apply the workspace's changes if its command succeeds, and save them
     /// if they are not applied. See [`Report::apply`](crate::Report::apply).
     pub apply: bool,
+    /// Bring the workspace that the snapshot has up to date, and keep what is ignored in it, instead of replacing it.
+    pub update_workspace: bool,
+    /// Stored images to attach read-only, at most eight.
+    pub mounts: Vec<Mount>,
+    /// What [`Store::run`](crate::Store::run) copies into the guest before its command.
+    pub inputs: Vec<Transfer>,
+    /// What it copies out afterwards, however the command has ended.
+    pub outputs: Vec<Transfer>,
     /// How long the guest may take to answer before it counts as hung; 30 s if unset.
     pub start_timeout: Option<Duration>,
     /// Copy the guest's console to this process's standard error. A guest that boots also logs all that it does.

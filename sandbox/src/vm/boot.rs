@@ -46,7 +46,13 @@ impl Boot {
             return Err(Error::new(ErrorKind::Host, message, image::remedy(&info.name)));
         }
         let protocol = cinderbox_protocol::VERSION;
-        let guest = Guest { image: info, protocol, working_sets: Vec::new(), cpu_baseline: options.cpu_baseline };
+        let guest = Guest {
+            image: info,
+            protocol,
+            working_sets: Vec::new(),
+            cpu_baseline: options.cpu_baseline,
+            has_workspace: None,
+        };
         Ok(Box::new(Self { shape, kernel, image, guest, for_template: !options.cold }))
     }
 

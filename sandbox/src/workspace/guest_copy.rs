@@ -42,6 +42,7 @@ impl GuestCopy {
         owner: Option<&str>,
         git: &GitEnvironment,
         folder: Option<&Path>,
+        _updates: bool,
     ) -> Result<Self> {
         let Sent { mut baseline, warnings } = workspace.send(transport, owner, git, folder.map(BaseWriter::new))?;
         if let Some(folder) = folder {

@@ -18,6 +18,7 @@ pub fn manifest() -> Manifest {
         user: Some("u".into()),
         workdir: Some("/".into()),
         command: vec!["c".into()],
+        ..Image::default()
     };
     let set = WorkingSet { program: "p".into(), read: runs([(1, 2)]), written: runs([(3, 4)]) };
     Manifest {
@@ -26,7 +27,7 @@ pub fn manifest() -> Manifest {
         memory: forged(&[[1, 2, 7, 3]]),
         disk: Table::default(),
         machine: vec![0xaa].into(),
-        guest: Guest { image, protocol: 1, working_sets: vec![set], cpu_baseline: None },
+        guest: Guest { image, protocol: 1, working_sets: vec![set], cpu_baseline: None, has_workspace: None },
         saved_at: 10,
         added_pages: 11,
     }

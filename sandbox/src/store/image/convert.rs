@@ -25,6 +25,8 @@ use crate::types::{DEFAULT_IMAGE, Options};
 pub struct ImageOptions {
     /// Use no TLS. A registry on loopback does not need this.
     pub plain_http: bool,
+    /// Push a snapshot's mounts with it.
+    pub with_mounts: bool,
     listener: Option<Arc<dyn Fn(ImageProgress) + Send + Sync>>,
 }
 
@@ -199,8 +201,11 @@ pub fn convert(
     if let Some(digest) = digest {
         fs::write(folder.join(DIGEST_FILE), digest.to_string()).on("write to", &folder)?;
     }
-    let Config { env, user, workdir, command, .. } = config;
-    Ok((staging, Image { env, user, workdir, command, ..Image::default() }))
+    let Config { env, user, workdir, command, entrypoint_len, shell, .. } = config;
+    Ok((
+        staging,
+        Image { env, user, workdir, command, entrypoint_len: Some(entrypoint_len), shell, ..Image::default() },
+    ))
 }
 
 /// Makes pulls of one name take turns, so that only the first downloads. Nothing breaks if a sweep removes its file.

@@ -75,7 +75,9 @@ fn digest(folder: &Path) -> Option<String> {
 /// Whether the image `name` was made from `wanted`, and is still whole.
 fn is_current(store: &Store, name: &str, wanted: &str) -> bool {
     let Ok(folder) = find(store, name) else { return false };
-    digest(&folder).is_some_and(|digest| digest == wanted) && is_whole(store, &folder)
+    // Converting it again is the only way to learn its entry point.
+    let is_complete = info(&folder).is_ok_and(|info| info.entrypoint_len.is_some());
+    digest(&folder).is_some_and(|digest| digest == wanted) && is_complete && is_whole(store, &folder)
 }
 
 pub fn info(folder: &Path) -> Result<Image> {

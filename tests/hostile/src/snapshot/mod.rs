@@ -79,7 +79,7 @@ fn any_manifest(input: &mut Input<'_>) -> Manifest {
         memory: table(input),
         disk: table(input),
         machine: input.bytes(4).to_vec().into(),
-        guest: Guest { image, protocol: 1, working_sets: input.list(1, set), cpu_baseline: None },
+        guest: Guest { image, protocol: 1, working_sets: input.list(1, set), cpu_baseline: None, has_workspace: None },
         saved_at: input.number(),
         added_pages: input.mostly(8),
     }

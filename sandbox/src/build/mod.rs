@@ -1,0 +1,5 @@
+//! Image builds.
+
+mod dockerfile;
+mod patterns;
+mod plan;

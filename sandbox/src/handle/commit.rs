@@ -1,0 +1,1 @@
+//! Making an image of a sandbox.

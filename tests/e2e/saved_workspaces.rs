@@ -1,0 +1,1 @@
+//! Workspaces inside snapshots.

@@ -1,0 +1,1 @@
+//! What `snapshot save` keeps and replaces.
