@@ -23,7 +23,7 @@ pub(crate) use self::proxy_settings::ProxySettings;
 pub use self::rule::Rule;
 pub(crate) use self::rules::Rules;
 pub use self::secret::Secret;
-pub(crate) use self::secret::keeping_placeholders;
+pub(crate) use self::secret::{holds_placeholder, keeping_placeholders};
 
 /// What a sandbox may reach. `Grants::default()` is nothing.
 ///

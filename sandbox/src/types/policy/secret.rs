@@ -1,6 +1,6 @@
 //! A value that a guest may use and never sees.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 
@@ -124,6 +124,14 @@ fn placeholder(variable: &[u8]) -> String {
     let mut text = String::from(PLACEHOLDER_STEM);
     digest(&SHA256, variable).as_ref()[..PLACEHOLDER_DIGITS / 2].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
     text
+}
+
+/// Whether any secret's placeholder is part of `value`.
+pub(crate) fn holds_placeholder(value: &OsStr) -> bool {
+    memchr::memmem::find_iter(value.as_bytes(), PLACEHOLDER_STEM).any(|at| {
+        let digits = value.as_bytes()[at + PLACEHOLDER_STEM.len()..].get(..PLACEHOLDER_DIGITS);
+        digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    })
 }
 
 /// `env` without whatever would replace a placeholder in it. A file of variables often has the real value too.
