@@ -1,19 +1,20 @@
 //! Saving a sandbox: as a snapshot, or as a checkpoint from which forks start and to which it can return.
 
-use std::fmt;
 use std::os::fd::AsFd;
+use std::{fmt, fs};
 
-use cinderbox_snapshot::Snapshot;
+use cinderbox_snapshot::{STATE_FILE, Snapshot, read_manifest};
 
 use super::create::Draft;
 use super::{Sandbox, audited};
 use crate::audit::Text;
-use crate::base::{Error, Result, path_from_bytes, random_name, to_bytes};
+use crate::base::{Context, Error, Result, path_from_bytes, random_name, to_bytes};
 use crate::instance::Resolved;
 use crate::store::staging::Staging;
+use crate::store::staging::replace::replace;
 use crate::store::{Store, snapshots};
 use crate::supervisor::wire::{Note, Request, Terms};
-use crate::types::Grants;
+use crate::types::{Grants, SaveOptions};
 use crate::vm::{Source, host};
 use crate::workspace::NamedWorkspace;
 
@@ -33,11 +34,15 @@ pub struct Checkpoint {
 impl Sandbox {
     /// Saves memory, processes and disk as the snapshot `name`, durably. The sandbox goes on.
     pub fn save(&self, name: &str) -> Result<()> {
-        let target = snapshots::vacancy(&self.store, name);
-        let saved = target.and_then(|target| snapshots::publish(&self.capture(false)?, &target, name));
-        saved.inspect_err(|error| self.log_failure(error))?;
+        self.save_with(name, &SaveOptions::default()).map(drop)
+    }
+
+    /// Like [`save`](Self::save), but it can replace a snapshot, and keep the sandbox's defaults. Returns the names of
+    /// the sandbox's variables that the snapshot keeps. Secrets' placeholders and the settings for their CA never are.
+    pub fn save_with(&self, name: &str, options: &SaveOptions) -> Result<Vec<String>> {
+        let kept = self.store_snapshot(name, options).inspect_err(|error| self.log_failure(error))?;
         self.log(vec![Note::Saved(Text::new(name))]);
-        Ok(())
+        Ok(kept)
     }
 
     /// Starts `count` independent copies of this sandbox as it is now. If one fails, none is left. They share its
@@ -65,6 +70,27 @@ impl Sandbox {
             grants: self.grants()?,
             transient: self.liveness.is_some(),
         })
+    }
+
+    fn store_snapshot(&self, name: &str, options: &SaveOptions) -> Result<Vec<String>> {
+        let target = match options.replace {
+            true => snapshots::folder(&self.store, name)?,
+            false => snapshots::vacancy(&self.store, name)?,
+        };
+        let (image, kept) = options.keep_defaults.then(|| self.kept_defaults()).transpose()?.unzip();
+        let staging = self.capture(false)?;
+        // The supervisor may be older than this option.
+        if let Some(image) = image {
+            let folder = staging.path();
+            let mut manifest = read_manifest(&folder)?;
+            manifest.guest.image = image;
+            fs::remove_file(folder.join(STATE_FILE)).and_then(|()| manifest.write(&folder)).on("write to", &folder)?;
+        }
+        match options.replace {
+            true => replace(&self.store, &staging, name)?,
+            false => snapshots::publish(&staging, &target, name)?,
+        }
+        Ok(kept.unwrap_or_default())
     }
 
     fn start_forks(&self, count: usize) -> Result<Vec<Sandbox>> {

@@ -53,7 +53,10 @@ impl Supervisor {
         *lock(&self.pause) = Pause { is_on: false, length: Some(began.elapsed()), ended: Some(Instant::now()) };
         self.resumed.notify_all();
 
-        let manifest = vm.manifest(&self.folder.0, captured?)?;
+        let mut manifest = vm.manifest(&self.folder.0, captured?)?;
+        if self.instance.workspace.is_some() {
+            manifest.guest.has_workspace = Some(true);
+        }
         manifest.remove_unused_layers(&self.folder.0).on("clean", &self.folder.0)?;
         manifest.shared_files().try_for_each(|name| link(&self.folder.0, target, &name))?;
         manifest.write(target).on("write to", target)

@@ -2,6 +2,8 @@
 //!
 //! Each is locked by its user, so one whose lock is free was left by a process that died.
 
+pub mod replace;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
