@@ -36,11 +36,13 @@ pub struct Shown {
 impl Shown {
     pub fn gather(store: &Store, options: &Options) -> Result<Self> {
         if let Some(name) = &options.snapshot {
-            let (folder, Snapshot { manifest, .. }) = snapshots::open(store, name)?;
-            options.check_fits(name, &manifest)?;
-            let shown = Self::new(store, manifest.shape, None)?;
-            shown.add_snapshot(&folder, &manifest, &Path::new("snapshots").join(name))?;
-            return Ok(shown);
+            return staging::replace::read_whole(&snapshots::folder(store, name)?, || {
+                let (folder, Snapshot { manifest, .. }) = snapshots::open(store, name)?;
+                options.check_fits(name, &manifest)?;
+                let shown = Self::new(store, manifest.shape, None)?;
+                shown.add_snapshot(&folder, &manifest, &Path::new("snapshots").join(name))?;
+                Ok(shown)
+            });
         }
         let shape = options.shape()?;
         installed::adopt(store, options)?;

@@ -23,7 +23,7 @@ pub struct Resolved {
 pub struct Resolver<'a> {
     store: &'a Store,
     options: &'a Options,
-    /// The layers of the template that was last resolved, which tell it from one that was built since.
+    /// The layers of what was last resolved, which tell it from whatever has taken its place since.
     tried: Option<Vec<Layer>>,
     has_built: bool,
 }
@@ -39,6 +39,7 @@ impl<'a> Resolver<'a> {
         if let Some(name) = &options.snapshot {
             let (folder, snapshot) = snapshots::open(store, name)?;
             options.check_fits(name, &snapshot.manifest)?;
+            self.tried = Some(snapshot.manifest.layers.clone());
             return Ok(Resolved { kvm: host::open_kvm(false)?, folder, source: Source::Restore(snapshot.into()) });
         }
         let shape = options.shape()?;
@@ -54,10 +55,13 @@ impl<'a> Resolver<'a> {
         Ok(Resolved { kvm, folder, source: Source::Restore(snapshot.into()) })
     }
 
-    /// Returns `error`, with its context, unless a new template may mend it.
+    /// Returns `error`, with its context, unless a new template or a snapshot's replacement may mend it.
     pub fn recover(&self, error: Error) -> Result<()> {
         if let Some(name) = &self.options.snapshot {
-            return Err(snapshots::refusal(name, error));
+            // Every save has a layer of its own, so files that were linked from two snapshots do not open.
+            let is_replaced = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Snapshot)
+                && snapshots::open(self.store, name).is_ok_and(|(_, now)| Some(now.manifest.layers) != self.tried);
+            return if is_replaced { Ok(()) } else { Err(snapshots::refusal(name, error)) };
         } else if self.options.cold || error.kind() != ErrorKind::Snapshot {
             return Err(error);
         } else if self.has_built {

@@ -77,7 +77,8 @@ impl Store {
 /// The snapshot `name`, and its folder.
 pub fn open(store: &Store, name: &str) -> Result<(PathBuf, Snapshot)> {
     let folder = folder(store, name)?;
-    match Snapshot::open(&folder).map_err(Error::from).and_then(|it| check_agent(&it.manifest).map(|()| it)) {
+    let opened = staging::replace::read_whole(&folder, || Snapshot::open(&folder));
+    match opened.map_err(Error::from).and_then(|it| check_agent(&it.manifest).map(|()| it)) {
         Ok(snapshot) => Ok((folder, snapshot)),
         Err(_) if !folder.exists() => Err(missing(name)),
         Err(error) => Err(refusal(name, error)),

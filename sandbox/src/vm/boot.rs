@@ -51,7 +51,7 @@ impl Boot {
             protocol,
             working_sets: Vec::new(),
             cpu_baseline: options.cpu_baseline,
-            has_workspace: None,
+            has_workspace: Some(false),
         };
         Ok(Box::new(Self { shape, kernel, image, guest, for_template: !options.cold }))
     }

@@ -27,7 +27,10 @@ impl Store {
         let (folder, snapshot) = snapshots::open(self, name)?;
         let pushed = image::outside_any_runtime(|| push(self, &snapshot, &reference, options));
         let digest = pushed.map_err(|error| error.prefixed(format_args!("cannot push {name} to {reference}")))?;
-        note_artifact(self, &folder, &digest);
+        // The name may have passed to another snapshot during the push.
+        if cinderbox_snapshot::read_manifest(&folder).is_ok_and(|now| now == snapshot.manifest) {
+            note_artifact(self, &folder, &digest);
+        }
         reference.digest = Some(digest);
         Ok(reference.to_string())
     }
