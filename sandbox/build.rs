@@ -22,6 +22,8 @@ fn main() {
     // Relocations would only dirty pages at boot.
     let [agent] = build(&out, ["cinderbox-guest"], "static");
     add_entry(&mut initramfs, "init", 0o100_755, (0, 0), &agent);
+    println!("cargo::rustc-env=CINDERBOX_AGENT_START={}", initramfs.len() - agent.len().next_multiple_of(4));
+    println!("cargo::rustc-env=CINDERBOX_AGENT_LEN={}", agent.len());
     add_entry(&mut initramfs, "TRAILER!!!", 0, (0, 0), &[]);
     embed(&out, "initramfs", &initramfs);
 }

@@ -37,6 +37,7 @@ pub enum Unit {
     Milliseconds,
     Mebibytes,
     PerSecond,
+    Count,
 }
 
 #[derive(Serialize)]
@@ -168,6 +169,7 @@ impl From<Unit> for &'static str {
             Unit::Milliseconds => "ms",
             Unit::Mebibytes => "MiB",
             Unit::PerSecond => "per second",
+            Unit::Count => "in all",
         }
     }
 }

@@ -63,14 +63,18 @@ pub enum Action {
         #[arg(short, long)]
         force: bool,
     },
-    /// Remove dead sandboxes, outdated templates, and what interrupted commands left
+    /// Remove dead sandboxes, outdated templates, the build cache, and what interrupted commands left
     Gc(Format),
     /// Save sandboxes, and manage what was saved
     #[command(subcommand)]
     Snapshot(snapshots::Action),
-    /// Pull, import, list, verify and remove images
+    /// Pull, import, list, inspect, verify and remove images
     #[command(subcommand)]
     Image(images::Action),
+    /// Build an image from a Dockerfile
+    Build(Box<crate::build::Arguments>),
+    /// Make an image of a sandbox's files, variables, user and folder
+    Commit { name: String, image: String },
     /// Serve sandboxes over HTTP, to E2B's SDKs
     Serve(Box<serve::Arguments>),
     /// Give a model a sandbox, over MCP on standard input and output

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cinderbox_sandbox::{Error, ErrorKind, ImageInfo, ImageOptions, Result, Store, format_size};
+use cinderbox_sandbox::{Error, ErrorKind, ImageInfo, ImageOptions, ImageSettings, Result, Store, format_size};
 use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -27,6 +27,12 @@ pub enum Action {
     /// List images, and the disk space that they use
     #[command(alias = "list")]
     Ls(Format),
+    /// Describe an image and its settings, as JSON
+    Inspect {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Check images against their checksums, and remove damaged templates
     Verify {
         /// [default: all, and the guest kernel]
@@ -38,6 +44,14 @@ pub enum Action {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+}
+
+#[derive(serde::Serialize)]
+struct Inspected {
+    #[serde(flatten)]
+    info: ImageInfo,
+    #[serde(flatten)]
+    settings: ImageSettings,
 }
 
 pub fn perform(action: Action) -> Result<u8> {
@@ -56,6 +70,9 @@ pub fn perform(action: Action) -> Result<u8> {
         }
         Action::Import { path, name } => store_one(|options| store.import_image(&path, &name, &options))?,
         Action::Ls(format) => list(&store, format)?,
+        Action::Inspect { name, .. } => {
+            output::print_json(&Inspected { info: store.image(&name)?, settings: store.image_settings(&name)? })?;
+        }
         Action::Verify { names } => return verify(&store, names),
         Action::Rm { names } => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
     }

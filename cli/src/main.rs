@@ -5,6 +5,7 @@
 
 mod arguments;
 mod bench;
+mod build;
 mod copy;
 mod doctor;
 mod emulate;
@@ -53,6 +54,8 @@ extern "C" fn main() -> libc::c_int {
 fn perform(action: Action) -> Result<u8> {
     match action {
         Action::Create(_) => emulate::refuse("create")?,
+        Action::Build(_) => emulate::refuse("build")?,
+        Action::Commit { .. } => emulate::refuse("commit")?,
         Action::Fork { .. } => emulate::refuse("fork")?,
         Action::Serve(_) => emulate::refuse("serve")?,
         Action::Mcp(_) => emulate::refuse("mcp")?,
@@ -74,6 +77,8 @@ fn perform(action: Action) -> Result<u8> {
         Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
         Action::Snapshot(action) => snapshots::perform(action),
         Action::Image(action) => images::perform(action),
+        Action::Build(arguments) => build::build(*arguments).map(|()| 0),
+        Action::Commit { name, image } => build::commit(&name, &image).map(|()| 0),
         Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),
         Action::Mcp(arguments) => mcp::run(*arguments).map(|()| 0),
         Action::Setup { emulate } => setup(emulate::is_wanted(emulate)?),

@@ -76,26 +76,47 @@ pub fn usage(error: &clap::Error) -> u8 {
 }
 
 /// Shows the slow steps of a start on a terminal, and clears them when dropped. A start with none costs nothing.
-pub struct Spinner(Arc<OnceLock<Option<ProgressBar>>>);
+pub struct Spinner(Arc<OnceLock<StatusLine>>);
 
 impl Spinner {
     pub fn follow(options: &mut Options) -> Self {
-        let bar = Arc::new(OnceLock::new());
-        let spinner = Self(Arc::clone(&bar));
-        options.on_progress(move |step| {
-            if let Some(bar) = bar.get_or_init(|| io::stderr().is_terminal().then(ProgressBar::new_spinner)) {
-                bar.set_message(step.to_owned());
-                bar.enable_steady_tick(Duration::from_millis(100));
-            }
-        });
+        let line = Arc::new(OnceLock::new());
+        let spinner = Self(Arc::clone(&line));
+        options.on_progress(move |step| line.get_or_init(StatusLine::new).show(step));
         spinner
     }
 }
 
 impl Drop for Spinner {
     fn drop(&mut self) {
-        if let Some(Some(bar)) = self.0.get() {
-            bar.finish_and_clear();
+        if let Some(line) = self.0.get() {
+            line.clear();
         }
+    }
+}
+
+/// One line that changes, if standard error is a terminal. It is cleared when dropped.
+pub struct StatusLine(Option<ProgressBar>);
+
+impl StatusLine {
+    pub fn new() -> Self {
+        Self(io::stderr().is_terminal().then(ProgressBar::new_spinner))
+    }
+
+    pub fn show(&self, step: &str) {
+        if let Some(bar) = &self.0 {
+            bar.set_message(step.to_owned());
+            bar.enable_steady_tick(Duration::from_millis(100));
+        }
+    }
+
+    fn clear(&self) {
+        self.0.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        self.clear();
     }
 }

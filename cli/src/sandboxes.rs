@@ -64,5 +64,8 @@ pub fn collect_garbage(format: Format) -> Result<()> {
         return output::print_json(&collected);
     }
     collected.sandboxes.iter().try_for_each(|name| output::print(format_args!("removed the dead sandbox {name}")))?;
+    if collected.build_layers > 0 {
+        output::print(format_args!("layers removed from the build cache: {}", collected.build_layers))?;
+    }
     output::print(format_args!("leftovers removed: {}", collected.leftovers))
 }

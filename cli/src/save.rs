@@ -22,9 +22,14 @@ pub fn run(store: &Store, arguments: &Arguments) -> Result<()> {
     options.replace = arguments.replace;
     options.keep_defaults = arguments.keep_defaults;
     let names = store.sandbox(&arguments.name)?.save_with(&arguments.snap, &options)?;
+    mention_kept("snapshot", &names);
+    Ok(())
+}
+
+/// Whoever gets the snapshot or the image can read the values.
+pub fn mention_kept(keeper: &str, names: &[String]) {
     if !names.is_empty() {
         let names = printable(names.join(", ").as_bytes()).replace('\n', "\\n");
-        output::complain(format_args!("the snapshot keeps these variables, with their values: {names}"));
+        output::complain(format_args!("the {keeper} keeps these variables, with their values: {names}"));
     }
-    Ok(())
 }

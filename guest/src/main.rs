@@ -14,6 +14,7 @@ mod files;
 mod fragments;
 mod identity;
 mod launch;
+mod layer;
 mod memory;
 mod network;
 mod server;
@@ -27,19 +28,19 @@ mod watch;
 use std::convert::Infallible;
 use std::fmt::Display;
 
-use error::{Error, Result};
+use error::Result;
 
 fn main() {
+    // Anywhere else, formatting /dev/vdb would destroy somebody's data.
+    if !rustix::process::getpid().is_init() {
+        layer::main();
+    }
     std::panic::set_hook(Box::new(|panic| die(panic)));
     let Err(error) = run();
     die(&error.message)
 }
 
 fn run() -> Result<Infallible> {
-    // Anywhere else, formatting /dev/vdb would destroy somebody's data.
-    if !rustix::process::getpid().is_init() {
-        return Err(Error::other("this program runs only as /init of a cinderbox guest"));
-    }
     let identity = boot::boot()?;
     let memory = memory::Budget::measure();
     let workload = cgroup::Workload::create(memory.workload)?;

@@ -18,7 +18,7 @@ const MAX_READ: u64 = 4 << 20;
 /// Turns layers into an uncompressed EROFS image. After an error, the output is of no use.
 pub struct Builder {
     pub(crate) tree: Tree,
-    spool: Spool,
+    pub(crate) spool: Spool,
     budget: Budget,
 }
 
@@ -49,13 +49,32 @@ impl Builder {
         folder::walk(root, output, &mut |entry, data| self.add(entry, data))
     }
 
+    /// Adds all that is in an image which a builder has made. It is no more trusted than a layer.
+    pub fn add_image(&mut self, image: &File) -> Result<()> {
+        self.tree.start_layer();
+        erofs::walk(image, &mut |entry, data| self.add(entry, data).map_err(|error| error.at(&entry.path)))
+    }
+
+    /// Makes the output an image of the layers so far and of what `extend` adds, until the next change. It moves no
+    /// contents, so it is quick. The additions are then forgotten, and `finish` leaves no trace of them.
+    pub fn preview<E: From<Error>>(
+        &mut self,
+        extend: impl FnOnce(&mut Self) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let before = (self.tree.clone(), self.budget.clone());
+        extend(self)?;
+        erofs::preview(&self.tree, &mut self.spool)?;
+        (self.tree, self.budget) = before;
+        Ok(())
+    }
+
     /// Completes the image. It is the caller who syncs the file.
     pub fn finish(self) -> Result<()> {
         erofs::finish(self.tree, self.spool)
     }
 
     /// Like `mkdir -p`, but where a file or a loop of links is in the way, nothing happens.
-    pub(crate) fn make_folder(&mut self, path: &[u8]) -> Result<()> {
+    pub fn make_folder(&mut self, path: &[u8]) -> Result<()> {
         let path = tree::split(path)?;
         self.tree.make_folder(&path, &mut self.budget)
     }

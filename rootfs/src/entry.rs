@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+#[derive(Clone)]
 pub struct Entry {
     pub path: Vec<u8>,
     pub kind: Kind,
@@ -11,6 +12,7 @@ pub struct Entry {
 
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     File { size: u64 },
     Folder,

@@ -27,6 +27,7 @@ impl Default for Limits {
     }
 }
 
+#[derive(Clone)]
 pub struct Budget {
     limits: Limits,
     left: Limits,

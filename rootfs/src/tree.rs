@@ -18,12 +18,14 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const SET_GID: u16 = 0o2000;
 
+#[derive(Clone)]
 pub struct Tree {
     /// A node that has lost its last name stays here, out of reach of the root.
     pub nodes: Vec<Node>,
     layer: u32,
 }
 
+#[derive(Clone)]
 pub struct Node {
     pub status: Status,
     /// As EROFS stores them.
@@ -31,6 +33,7 @@ pub struct Node {
     pub content: Content,
 }
 
+#[derive(Clone)]
 pub enum Content {
     File(Stored),
     Folder(Folder),
@@ -39,7 +42,7 @@ pub enum Content {
     Special(FileType, u32),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Folder {
     children: BTreeMap<Box<[u8]>, Child>,
     /// Nothing below is older than this layer, so repeated markers need not search again.
@@ -260,7 +263,7 @@ impl Tree {
         }
     }
 
-    fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
+    pub fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
         Some(self.folder(parent)?.children.get(name)?.node)
     }
 

@@ -46,11 +46,12 @@ pub use agent::{
 pub use base::{Error, ErrorKind, Result, format_size, printable, printable_json};
 #[doc(hidden)]
 pub use base::{text_file, units};
+pub use build::BuildOptions;
 pub use cinderbox_protocol::FileEventKind;
 pub use cinderbox_snapshot::CpuBaseline;
 pub use handle::{Checkpoint, Logs, Sandbox, SandboxInfo, SandboxState};
 pub use store::Store;
-pub use store::image::{ImageInfo, ImageOptions, ImageProgress};
+pub use store::image::{ImageInfo, ImageOptions, ImageProgress, ImageSettings};
 pub use store::snapshots::SnapshotInfo;
 #[doc(hidden)]
 pub use testing::released_names::{rig, stand_in};

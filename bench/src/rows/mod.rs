@@ -3,6 +3,7 @@
 mod boot;
 mod clones;
 mod guest;
+mod images;
 mod network;
 mod pool;
 mod runs;
@@ -19,7 +20,7 @@ use crate::session::Session;
 
 const DEFAULT: &str = "restore python cold saved git imports large pytest snapshot stdout stdin image scratch \
     clones exec save fork policy download pool";
-const OPTIONAL: &str = "chain sweep burst evicted workspace";
+const OPTIONAL: &str = "chain sweep burst evicted workspace build commit mount";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
 pub fn select(arguments: &Arguments) -> Result<Vec<&'static str>> {
@@ -61,6 +62,9 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "save" => saves::small(session),
         "fork" => saves::fork(session),
         "workspace" => workspace::measure(session),
+        "build" => images::build(session),
+        "commit" => images::commit(session),
+        "mount" => images::mount(session),
         "chain" => saves::chain(session),
         _ => unreachable!("`select` returns no other group"),
     }

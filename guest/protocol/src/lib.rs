@@ -13,6 +13,7 @@
 mod files;
 pub mod frame;
 mod job;
+pub mod layer;
 mod network;
 mod observation;
 mod reply;

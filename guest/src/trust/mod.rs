@@ -15,7 +15,9 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cinderbox_protocol::{Bytes, Start, TRUST_BUNDLE, TRUST_VARIABLES};
 
-const MAX_FILE: u64 = 2 << 20;
+pub use self::system::may_create;
+
+pub const MAX_FILE: u64 = 2 << 20;
 
 #[derive(Default)]
 pub struct Trust {
@@ -25,7 +27,7 @@ pub struct Trust {
     java_homes: Vec<PathBuf>,
 }
 
-struct Certificate {
+pub struct Certificate {
     pem: Vec<u8>,
     der: Vec<u8>,
 }
@@ -85,10 +87,15 @@ impl Trust {
 }
 
 impl Certificate {
-    fn new(pem: &[u8]) -> io::Result<Self> {
+    pub fn new(pem: &[u8]) -> io::Result<Self> {
         let lines = pem.split(|byte| *byte == b'\n').filter(|line| !line.starts_with(b"-"));
         let der = BASE64_STANDARD.decode(lines.collect::<Vec<_>>().concat()).map_err(io::Error::other)?;
         Ok(Self { pem: pem.into(), der })
+    }
+
+    /// `file` without it, if that is a bundle or a keystore that has it.
+    pub fn removed_from_any(&self, file: &[u8]) -> Option<Vec<u8>> {
+        self.removed_from(file).or_else(|| java::remove(file, &self.der))
     }
 
     /// None if `bundle` has it already.

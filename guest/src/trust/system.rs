@@ -58,6 +58,11 @@ pub fn add(ca: &Certificate) -> io::Result<()> {
     }
 }
 
+/// Whether `add` creates this folder where it is missing.
+pub fn may_create(folder: &Path) -> bool {
+    [ANCHOR, BUNDLES[0], PROFILE, SUDOERS].iter().any(|file| Path::new(file).starts_with(folder))
+}
+
 /// Mozilla's. In an image without a bundle, clients bring their own copy of these, which a variable would replace.
 fn public_roots() -> Vec<u8> {
     let pem = |root: &[u8]| {

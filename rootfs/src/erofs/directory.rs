@@ -6,7 +6,7 @@ use super::plan::Plan;
 use super::{BLOCK, SLOT, inode, narrow};
 use crate::tree::{NodeId, Tree};
 
-const RECORD_SIZE: usize = 12;
+pub const RECORD_SIZE: usize = 12;
 
 type Item<'a> = (&'a [u8], NodeId);
 

@@ -6,8 +6,8 @@ use super::plan::Place;
 use super::{INODE_SIZE, narrow, xattr};
 use crate::tree::{Content, Node};
 
-const EXTENDED: u16 = 1;
-const WITH_TAIL: u16 = 2 << 1;
+pub const EXTENDED: u16 = 1;
+pub const WITH_TAIL: u16 = 2 << 1;
 
 pub fn encode(node: &Node, place: &Place, index: usize) -> Vec<u8> {
     let status = &node.status;

@@ -1,4 +1,4 @@
-//! Writes uncompressed EROFS, as Linux's `fs/erofs/erofs_fs.h` defines it. In blocks of 4 KiB, an image has:
+//! Writes and reads uncompressed EROFS, as Linux's `fs/erofs/erofs_fs.h` defines it. In blocks of 4 KiB, an image has:
 //!
 //! 1. the superblock;
 //! 2. the contents of files, in the order of the layers;
@@ -8,11 +8,17 @@
 mod directory;
 mod inode;
 mod plan;
+mod read;
 mod spool;
 mod xattr;
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+pub use read::{special, walk};
 pub use spool::{Spool, Stored};
-pub use xattr::encode as encode_xattrs;
+pub use xattr::{decode as decode_xattrs, encode as encode_xattrs};
 
 use self::plan::Plan;
 use crate::Result;
@@ -23,12 +29,11 @@ const BLOCK: u64 = 4096;
 const INODE_SIZE: u64 = 64;
 /// An inode's number is its offset in these units.
 const SLOT: u64 = 32;
+const SUPERBLOCK: usize = 1024;
+const MAGIC: u32 = 0xe0f5_e1e2;
 
 pub fn finish(tree: Tree, mut spool: Spool) -> Result<()> {
     let plan = Plan::new(&tree);
-    if u32::try_from(plan.end_block).is_err() {
-        return Err(exceeded("the image is larger than the 16 TiB that EROFS can address"));
-    }
     // Closing the gaps overwrites the spooled tails, so the metadata is written first, behind everything else.
     let metadata = spool.position();
     write_metadata(&tree, &plan, &mut spool)?;
@@ -37,7 +42,17 @@ pub fn finish(tree: Tree, mut spool: Spool) -> Result<()> {
     spool.finish(&moves, &superblock(&plan), plan.end_block * BLOCK)
 }
 
+/// Makes the spool a valid image as it is, with all its gaps.
+pub fn preview(tree: &Tree, spool: &mut Spool) -> Result<()> {
+    let plan = Plan::in_place(tree, spool.position());
+    write_metadata(tree, &plan, spool)?;
+    spool.publish(&superblock(&plan))
+}
+
 fn write_metadata(tree: &Tree, plan: &Plan, spool: &mut Spool) -> Result<()> {
+    if u32::try_from(plan.end_block).is_err() {
+        return Err(exceeded("the image is larger than the 16 TiB that EROFS can address"));
+    }
     let start = spool.position();
     let listing = |id| directory::encode(tree, plan, id);
     for (index, &id) in plan.order.iter().enumerate() {
@@ -67,10 +82,9 @@ fn write_metadata(tree: &Tree, plan: &Plan, spool: &mut Spool) -> Result<()> {
 }
 
 fn superblock(plan: &Plan) -> Vec<u8> {
-    const MAGIC: u32 = 0xe0f5_e1e2;
     /// An inode's time is that of the last change to its contents.
     const FEATURE_MTIME: u32 = 2;
-    let mut block = vec![0; 1024];
+    let mut block = vec![0; SUPERBLOCK];
     block.extend(MAGIC.to_le_bytes());
     block.extend([0; 4]); // No checksum: the store keeps one of the whole image.
     block.extend(FEATURE_MTIME.to_le_bytes());
@@ -81,6 +95,18 @@ fn superblock(plan: &Plan) -> Vec<u8> {
     block.extend(narrow::<u32>(plan.end_block).to_le_bytes());
     block.extend(narrow::<u32>(plan.inode_block).to_le_bytes());
     block
+}
+
+/// A file from `position` on.
+struct Range<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl Read for Range<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read_at(buffer, self.position).inspect(|len| self.position += *len as u64)
+    }
 }
 
 /// For a value that the limits or the layout keep in range.

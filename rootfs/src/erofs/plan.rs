@@ -43,17 +43,30 @@ impl Place {
 }
 
 impl Plan {
+    /// With the files side by side.
     pub fn new(tree: &Tree) -> Self {
+        Self::with(tree, None)
+    }
+
+    /// With the files where they were spooled, which is before `end`.
+    pub fn in_place(tree: &Tree, end: u64) -> Self {
+        Self::with(tree, Some(end))
+    }
+
+    fn with(tree: &Tree, spooled_end: Option<u64>) -> Self {
         let places = vec![Place::default(); tree.nodes.len()];
         let mut plan = Self { order: vec![ROOT], places, inode_block: 0, end_block: 1 };
         plan.count_links(tree);
         let inode_blocks = plan.place_inodes(tree);
         // Nodes were made in the order in which their contents were spooled, so no file moves towards the end.
         for (id, node) in tree.nodes.iter().enumerate() {
-            if let Content::File(_) = node.content {
-                plan.place_blocks(id);
+            match &node.content {
+                Content::File(stored) if spooled_end.is_some() => plan.places[id].block = stored.position / BLOCK,
+                Content::File(_) => plan.place_blocks(id),
+                _ => {}
             }
         }
+        plan.end_block = spooled_end.map_or(plan.end_block, |end| end / BLOCK);
         plan.inode_block = plan.end_block;
         plan.end_block += inode_blocks;
         for index in 0..plan.order.len() {

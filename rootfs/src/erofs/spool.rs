@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::FallocateFlags;
 
-use super::{BLOCK, INODE_SIZE, narrow};
+use super::{BLOCK, INODE_SIZE, Range, narrow};
 use crate::{Error, Result};
 
 const BUFFER_SIZE: usize = 256 << 10;
@@ -27,6 +27,7 @@ pub struct Spool {
 }
 
 /// Where the contents of a file wait.
+#[derive(Clone)]
 pub struct Stored {
     pub size: u64,
     /// Of all but the tail.
@@ -87,6 +88,19 @@ impl Spool {
 
     pub fn load(&mut self, stored: &Stored) -> Result<Vec<u8>> {
         Ok([self.read_back(stored.position, stored.size - u64::from(stored.tail))?, self.tail(stored)?].concat())
+    }
+
+    pub fn open(&mut self, stored: &Stored) -> Result<impl Read + use<'_>> {
+        let tail = self.tail(stored)?;
+        self.flush()?;
+        let blocks = Range { file: &self.file, position: stored.position }.take(stored.size - u64::from(stored.tail));
+        Ok(blocks.chain(io::Cursor::new(tail)))
+    }
+
+    /// Writes out all so far. More may follow.
+    pub fn publish(&mut self, first_block: &[u8]) -> Result<()> {
+        self.flush()?;
+        self.file.write_all_at(first_block, 0).map_err(cannot_write)
     }
 
     pub fn append_tail(&mut self, stored: &Stored) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::narrow;
 use crate::Result;
-use crate::entry::{Entry, Kind};
+use crate::entry::{Entry, Kind, Xattrs};
 use crate::error::quoted;
 use crate::limits::{MAX_NAME, exceeded};
 
@@ -28,6 +28,32 @@ pub fn encode(entry: &Entry) -> Result<Box<[u8]>> {
         return Err(exceeded(format!("its attributes take more than {} KiB", MAX_SIZE >> 10)));
     }
     Ok(bytes.into())
+}
+
+/// None for what `encode` cannot have written.
+pub fn decode(encoded: &[u8]) -> Option<Xattrs> {
+    let (mut xattrs, mut rest) = (Xattrs::new(), encoded.get(HEADER_SIZE..).unwrap_or_default());
+    let shared_count = encoded.get(4).copied().unwrap_or(0);
+    while let Some((&[name_len, namespace, low, high], after)) = rest.split_first_chunk() {
+        let prefix: &[u8] = match namespace {
+            1 => b"user.",
+            2 => b"system.posix_acl_access",
+            3 => b"system.posix_acl_default",
+            4 => b"trusted.",
+            6 => b"security.",
+            _ => return None,
+        };
+        let len = usize::from(name_len) + usize::from(u16::from_le_bytes([low, high]));
+        let (name, value) = after.get(..len)?.split_at(name_len.into());
+        xattrs.insert([prefix, name].concat(), value.into());
+        rest = after.get(len.next_multiple_of(4)..)?;
+    }
+    (shared_count == 0).then_some(xattrs)
+}
+
+/// The inverse of `count`.
+pub fn size(count: u16) -> usize {
+    count.checked_sub(1).map_or(0, |words| HEADER_SIZE + usize::from(words) * 4)
 }
 
 /// The size as an inode states it: in words, of which the header counts as one.

@@ -14,7 +14,21 @@ use self::pax::Extensions;
 use self::sparse::Layout;
 use crate::entry::{Entry, Kind};
 use crate::limits::{Budget, MAX_HEADERS, exceeded};
-use crate::{Error, Result};
+use crate::{Error, Limits, Result};
+
+/// Passes on each entry of an uncompressed tar stream, with its contents.
+pub fn read_entries<E: From<Error>>(
+    tar: &mut dyn Read,
+    mut visit: impl FnMut(Entry, &mut dyn Read) -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    let (mut reader, mut budget) = (Reader::new(tar), Budget::new(Limits::default()));
+    while let Some(entry) = reader.next_entry(&mut budget)? {
+        budget.spend_file(0)?;
+        budget.spend_bytes(reader.contents.size)?;
+        visit(entry, &mut reader)?;
+    }
+    Ok(())
+}
 
 /// Reading from it gives the contents of the latest entry.
 pub struct Reader<'a> {

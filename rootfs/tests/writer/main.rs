@@ -8,6 +8,7 @@ mod formats;
 #[path = "../../../tests/fixtures/items.rs"]
 mod items;
 mod layers;
+mod reading;
 mod refusals;
 
 use std::ffi::OsStr;

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::base::{Error, Result};
+use crate::build;
 use crate::instance::template;
 use crate::store::{Store, embedded, image, registry, staging, working_sets};
 
@@ -14,13 +15,17 @@ pub struct Collected {
     pub sandboxes: Vec<String>,
     /// How many unfinished or outdated things there were.
     pub leftovers: usize,
+    /// How many layers the build cache had.
+    pub build_layers: usize,
     /// Why something could not be removed, for each such thing. It is in no other work's way.
     pub stuck: Vec<String>,
 }
 
 impl Store {
-    /// Removes this host's dead sandboxes, old templates, and what interrupted commands left behind.
+    /// Removes this host's dead sandboxes, old templates, the build cache, and what interrupted commands left behind.
     pub fn collect_garbage(&self) -> Result<Collected> {
+        let cache = build::remove_cache(self)?;
+        let build_layers = cache.removed;
         // The sweep comes after the others, because it is where their remains end up.
         let swept = [
             image::remove_unused(self)?,
@@ -31,9 +36,9 @@ impl Store {
         let leftovers = swept.iter().map(|swept| swept.removed).sum::<usize>()
             + embedded::remove_old(self)?
             + registry::remove_unused_notes(self)?;
-        let mut stuck = swept.into_iter().flat_map(|swept| swept.stuck).collect();
+        let mut stuck = swept.into_iter().chain([cache]).flat_map(|swept| swept.stuck).collect();
         let sandboxes = self.remove_dead_sandboxes(&mut stuck)?;
-        Ok(Collected { sandboxes, leftovers, stuck: stuck.iter().map(Error::message).collect() })
+        Ok(Collected { sandboxes, leftovers, build_layers, stuck: stuck.iter().map(Error::message).collect() })
     }
 
     /// Removes only the unfinished work of processes that have died, and returns how many things that was.

@@ -114,7 +114,7 @@ impl Sandbox {
     }
 
     /// A snapshot that has no name, and is not synced to disk.
-    fn capture(&self, copy_ahead: bool) -> Result<Staging> {
+    pub(super) fn capture(&self, copy_ahead: bool) -> Result<Staging> {
         let staging = Staging::new(&self.store)?;
         let request = Request::Save { folder: to_bytes(staging.path()), copy_ahead: Some(copy_ahead) };
         // The supervisor has deadlines of its own, which follow the sandbox's size.

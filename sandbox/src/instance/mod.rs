@@ -4,6 +4,7 @@
 //! [`start`](Instance::start), then [`wake`](Instance::wake) or [`wake_and_run`](Instance::wake_and_run), and last
 //! [`end`](Instance::end). The guest's processes stand still until the wake, so all that watches them is ready first.
 
+pub mod layers;
 mod learn;
 mod resolve;
 mod run;

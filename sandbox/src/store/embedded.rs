@@ -43,6 +43,12 @@ pub static INITRAMFS: Embedded = Embedded {
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/initramfs")),
 };
 
+/// The agent's program, which is a part of the initramfs.
+pub fn agent() -> &'static [u8] {
+    let number = |text: &str| text.parse::<usize>().expect("build.rs wrote a number");
+    &INITRAMFS.bytes[number(env!("CINDERBOX_AGENT_START"))..][..number(env!("CINDERBOX_AGENT_LEN"))]
+}
+
 impl Embedded {
     /// The path of the store's copy, which is written if it is missing.
     pub fn stored(&self, store: &Store) -> Result<PathBuf> {

@@ -1,8 +1,9 @@
 //! Any layers are refused, or become a sound image with no metadata of overlayfs. Plain ones give what a model gives.
+//! An image reads back as it was written, and a damaged one is refused or sound too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 
 use cinderbox_rootfs::{Builder, ErrorKind, Limits};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -42,10 +43,12 @@ pub fn layers(bytes: &[u8]) {
     for archive in archives.iter_mut().filter(|_| !is_plain) {
         damage(input, archive);
     }
-    let image = convert(&archives);
-    assert!(image == convert(&archives), "the same layers gave other bytes");
+    let add_all = |builder: &mut Builder| archives.iter().try_for_each(|archive| builder.add_layer(&mut &archive[..]));
+    let image = convert(add_all);
+    assert!(image == convert(add_all), "the same layers gave other bytes");
     let Some(image) = image else { return assert!(expected.is_none(), "sound layers were refused") };
     let tree = erofs::read(&image);
+    read_back(input, image, is_plain);
     for inode in tree.values() {
         assert!((inode.kind, inode.device) != (CHARACTER_DEVICE, (0, 0)));
         assert!(!inode.xattrs.keys().any(|name| name.starts_with(b"trusted.overlay.") || name.contains(&0)));
@@ -59,11 +62,34 @@ pub fn layers(bytes: &[u8]) {
     }
 }
 
-fn convert(archives: &[Vec<u8>]) -> Option<Vec<u8>> {
-    let mut output = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+fn read_back(input: &mut Input, mut image: Vec<u8>, is_plain: bool) {
+    let copy_of = |image: &[u8]| {
+        let mut file = new_file();
+        file.write_all(image).unwrap();
+        convert(|builder| builder.add_image(&file)).map(|copy| erofs::read(&copy))
+    };
+    if is_plain {
+        let contents = |tree: erofs::Tree| tree.into_iter().map(|(path, inode)| (path, inode.data, inode.xattrs));
+        return assert!(contents(copy_of(&image).unwrap()).eq(contents(erofs::read(&image))));
+    }
+    // The inodes and the folders begin at the block that the superblock names.
+    let metadata = usize::from(u16::from_le_bytes([image[1064], image[1065]])) * 4096;
+    for _ in 0..4 {
+        let at = if input.one_in(8) { 1024 + input.below(48) } else { metadata + input.below(512) };
+        image[at] = input.byte();
+    }
+    copy_of(&image);
+}
+
+fn new_file() -> File {
+    memfd_create("image", MemfdFlags::CLOEXEC).unwrap().into()
+}
+
+fn convert(fill: impl FnOnce(&mut Builder) -> cinderbox_rootfs::Result<()>) -> Option<Vec<u8>> {
+    let mut output = new_file();
     let outcome = heap::within(16 << 20, || {
         let mut builder = Builder::with_limits(output.try_clone().unwrap(), LIMITS);
-        archives.iter().try_for_each(|archive| builder.add_layer(&mut &archive[..]))?;
+        fill(&mut builder)?;
         builder.finish()
     });
     if let Err(error) = outcome {

@@ -17,6 +17,7 @@ use crate::store::Store;
 use crate::store::staging::Staging;
 use crate::types::policy::Target;
 
+const FOLDER: &str = "authority";
 const CERTIFICATE: &str = "certificate.pem";
 const KEY: &str = "key.der";
 
@@ -26,9 +27,13 @@ pub struct Ca {
 }
 
 impl Ca {
+    pub fn exists(store: &Store) -> bool {
+        store.root().join(FOLDER).join(CERTIFICATE).exists()
+    }
+
     pub fn open(store: &Store) -> Result<Self> {
-        let folder = store.root().join("authority");
-        if !folder.join(CERTIFICATE).exists() {
+        let folder = store.root().join(FOLDER);
+        if !Self::exists(store) {
             match create(store, &folder) {
                 // Another process was quicker, and everyone uses its authority.
                 Err(error) if error.kind() == ErrorKind::Exists => {}

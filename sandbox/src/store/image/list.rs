@@ -17,7 +17,8 @@ use crate::store::{Store, entries};
 pub struct ImageInfo {
     /// In its shortest spelling.
     pub name: String,
-    /// That of its manifest for linux/amd64, or after `docker save` of its configuration. A bare root has none.
+    /// That of its manifest for linux/amd64, or after `docker save` of its configuration. That of a build
+    /// stands for its steps. A bare root and a commit have none.
     pub digest: Option<String>,
     /// Disk use of the image itself, which sandboxes and snapshots share.
     pub image_bytes: u64,
@@ -27,7 +28,31 @@ pub struct ImageInfo {
     pub stored_at: u64,
 }
 
+/// How commands start in an image. Its maker chose these words, so make them [`printable`](crate::printable).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ImageSettings {
+    /// Each is `NAME=value`.
+    pub env: Vec<String>,
+    /// `USER[:GROUP]`; root if unset.
+    pub user: Option<String>,
+    /// The root if unset.
+    pub workdir: Option<String>,
+    /// Unset if the release that stored the image did not note it. It is then the beginning of `cmd`.
+    pub entrypoint: Option<Vec<String>>,
+    /// What follows the entry point when no command is given.
+    pub cmd: Vec<String>,
+}
+
 impl Store {
+    /// The settings of the image `name`.
+    pub fn image_settings(&self, name: &str) -> Result<ImageSettings> {
+        let image = super::info(&super::find(self, name)?)?;
+        let (entrypoint, cmd) = image.split_command().unzip();
+        let (entrypoint, cmd) = (entrypoint.map(<[_]>::to_vec), cmd.unwrap_or(&image.command).to_vec());
+        Ok(ImageSettings { env: image.env, user: image.user, workdir: image.workdir, entrypoint, cmd })
+    }
+
     /// All images, in the order of their names.
     pub fn images(&self) -> Result<Vec<ImageInfo>> {
         let tags = entries(&self.root().join("tags"))?;

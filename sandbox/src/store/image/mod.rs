@@ -1,5 +1,6 @@
 //! Images in the store: `images/ID` holds one with its templates, and `tags/NAME` is a link to that.
 
+mod assembly;
 mod convert;
 mod list;
 mod verify;
@@ -8,10 +9,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use assembly::Assembly;
 use cinderbox_rootfs::source::Reference;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 pub use convert::{ImageOptions, ImageProgress, Turn, convert, find_or_pull, outside_any_runtime};
-pub use list::ImageInfo;
+pub use list::{ImageInfo, ImageSettings};
 pub use verify::is_whole;
 
 use super::{Store, check_name, entries, sealed, staging, wait_for_lock};
@@ -68,12 +70,22 @@ fn new_name(name: &str) -> Result<String> {
     Ok(name)
 }
 
-fn digest(folder: &Path) -> Option<String> {
+/// The name of an image that is made here, and so has no digest of a registry's.
+pub fn own_name(name: &str) -> Result<String> {
+    match new_name(name)? {
+        name if name.contains('@') => {
+            Err(Error::invalid("a new image's name cannot have a digest", "use NAME or NAME:TAG"))
+        }
+        name => Ok(name),
+    }
+}
+
+pub fn digest(folder: &Path) -> Option<String> {
     fs::read_to_string(folder.join(DIGEST_FILE)).ok()
 }
 
 /// Whether the image `name` was made from `wanted`, and is still whole.
-fn is_current(store: &Store, name: &str, wanted: &str) -> bool {
+pub fn is_current(store: &Store, name: &str, wanted: &str) -> bool {
     let Ok(folder) = find(store, name) else { return false };
     // Converting it again is the only way to learn its entry point.
     let is_complete = info(&folder).is_ok_and(|info| info.entrypoint_len.is_some());

@@ -1,0 +1,104 @@
+//! The build cache: `build-cache/KEY` holds one layer, and a record by which damage to that shows.
+//!
+//! Nothing is synced, since an entry that is not whole is only a miss.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use cinderbox_rootfs::source::Digest;
+use cinderbox_snapshot::checksum;
+use minicbor::{Decode, Encode};
+
+use crate::base::{Context, Result, random_name};
+use crate::store::staging::{self, Staging, Swept};
+use crate::store::{Store, entries, sealed};
+
+const FOLDER: &str = "build-cache";
+const LAYER_FILE: &str = "layer";
+const RECORD_FILE: &str = "record";
+
+/// The hash of all that a layer depends on.
+#[derive(Clone, Debug)]
+pub struct Key(Digest);
+
+/// It stays whole if its entry is removed.
+pub struct Layer {
+    pub file: File,
+    pub record: Record,
+}
+
+#[derive(Encode, Decode)]
+pub struct Record {
+    /// A step need not give the same layer twice, so the later steps' keys have this.
+    #[n(0)]
+    pub id: String,
+    #[n(1)]
+    len: u64,
+    #[n(2)]
+    crc32: u32,
+    /// If the step was denied a host, the grants that it had. With others, it may do something else.
+    #[n(3)]
+    pub denied_under: Option<String>,
+}
+
+/// A layer that is being written.
+pub struct Draft {
+    staging: Staging,
+    pub output: BufWriter<File>,
+}
+
+impl Key {
+    pub fn of(parts: &[&str]) -> Self {
+        Self(Digest::of(format!("{} {parts:?}", env!("CARGO_PKG_VERSION")).as_bytes()))
+    }
+
+    pub fn digest(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn folder(&self, store: &Store) -> PathBuf {
+        store.root().join(FOLDER).join(self.digest().replace(':', "-"))
+    }
+}
+
+pub fn find(store: &Store, key: &Key) -> Option<Layer> {
+    let folder = key.folder(store);
+    let record: Record = sealed::decode(&fs::read(folder.join(RECORD_FILE)).ok()?).ok()?;
+    let file = File::open(folder.join(LAYER_FILE)).ok()?;
+    (file.metadata().ok()?.len() == record.len && checksum(&file).ok()? == record.crc32)
+        .then_some(Layer { file, record })
+}
+
+impl Draft {
+    pub fn new(store: &Store) -> Result<Self> {
+        let staging = Staging::new(store)?;
+        let path = staging.path().join(LAYER_FILE);
+        let output = BufWriter::with_capacity(256 << 10, File::create_new(&path).on("create", &path)?);
+        Ok(Self { staging, output })
+    }
+
+    /// The layer so far, to be read before it is kept.
+    pub fn file(&mut self) -> Result<&File> {
+        self.output.flush().on("write to", &self.staging.path())?;
+        Ok(self.output.get_ref())
+    }
+
+    /// Takes the place of any entry with that key.
+    pub fn keep(mut self, store: &Store, key: &Key, denied_under: Option<String>) -> Result<Layer> {
+        let folder = self.staging.path();
+        let file = self.file()?.try_clone().on("open the layer in", &folder)?;
+        let (len, crc32) = (file.metadata().on("inspect", &folder)?.len(), checksum(&file).on("read", &folder)?);
+        let record = Record { id: random_name(), len, crc32, denied_under };
+        fs::write(folder.join(RECORD_FILE), sealed::encode(&record)).on("write to", &folder)?;
+        // If another build gets there first, this one goes on with its own layer.
+        let _ = staging::discard(store, &key.folder(store));
+        let _ = staging::rename(&folder, &key.folder(store));
+        Ok(Layer { file, record })
+    }
+}
+
+/// Builds that are under way have opened what they need.
+pub fn remove_all(store: &Store) -> Result<Swept> {
+    Ok(entries(&store.root().join(FOLDER))?.iter().map(|entry| staging::discard(store, entry)).collect())
+}
