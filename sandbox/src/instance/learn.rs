@@ -51,6 +51,10 @@ pub fn plan(
     // A name may have passed to another snapshot.
     manifest.layers.iter().for_each(|layer| layer.id.0.hash(&mut hasher));
     (program, options.grants.workspace.is_some()).hash(&mut hasher);
+    // A copy touches pages that the same command does not need without one.
+    if !options.inputs.is_empty() || !options.outputs.is_empty() {
+        "transfers".hash(&mut hasher);
+    }
     let program_key = hasher.finish();
     command.argv.hash(&mut hasher);
     let command_key = hasher.finish();
