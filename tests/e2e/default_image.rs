@@ -1,11 +1,34 @@
-//! The default image from a registry, as on a distribution without Debian's tools.
+//! The default image: what it offers, and how it comes from a registry on a distribution without Debian's tools.
 
 use std::fs;
 
-use crate::harness::{Home, Scratch};
+use crate::harness::{Home, Scratch, sh};
 use crate::oci::{Layer, Layout, Registry};
 
 const VARIABLE: &str = "CINDERBOX_DEFAULT_IMAGE";
+
+#[test]
+fn it_takes_under_300_mib() {
+    let images = Home::shared().json(&["image", "ls"]);
+    let default = images.as_array().unwrap().iter().find(|image| image["name"] == "default").unwrap();
+    assert!((1..300 << 20).contains(&default["image_bytes"].as_u64().unwrap()), "{default}");
+}
+
+#[test]
+fn an_agents_first_commands_work() {
+    let script = r#"
+        python -Sc 'import socket, zoneinfo; print(zoneinfo.ZoneInfo("UTC"), socket.getservbyname("https"))'
+        type ssh patch make less unzip xz jq ip ss nano editor >/dev/null
+        test -z "$(compgen -G '/etc/ssh/*key*'; type -P sshd)"
+        echo $USER $SHELL; sudo id -un"#;
+    assert_eq!(sh(&[], script).ok(), "UTC 443\nroot /bin/bash\nroot\n");
+}
+
+#[test]
+fn the_account_user_knows_its_name_and_cannot_become_root() {
+    let outcome = sh(&["-u", "user"], "echo $USER $SHELL; sudo -n id").finish();
+    assert_eq!(outcome.exited(1).said("password is required").text(), "user /bin/bash\n");
+}
 
 #[test]
 fn setup_pulls_a_named_image_once_and_adds_the_user_to_its_accounts() {
@@ -35,7 +58,7 @@ fn setup_pulls_a_named_image_once_and_adds_the_user_to_its_accounts() {
     setup(1).ok();
     assert_eq!((home.listing(), relay.count("")), (listing, requests));
 
-    let script = "echo $UID $GROUPS $HOME $LANG >~/note; echo \"$(<~/note)\" ~ann";
+    let script = "echo $UID $GROUPS $HOME $LANG $USER >~/note; echo \"$(<~/note)\" ~ann";
     let output = home.run(&["--cold", "-i", "-u", "user"], &[]).input(script).ok();
-    assert_eq!(output, "1000 1000 /home/user C.UTF-8 /srv\n");
+    assert_eq!(output, "1000 1000 /home/user C.UTF-8 user /srv\n");
 }

@@ -31,7 +31,7 @@ fn a_run_sees_no_file_or_process_of_an_earlier_or_a_running_one() {
 fn the_callers_variables_stay_outside() {
     let output = run(&[], &["env"]).env("PRIVATE", "1").ok();
     let names: BTreeSet<_> = output.lines().map(|line| line.split_once('=').unwrap().0).collect();
-    assert_eq!(names, ["HOME", "LANG", "PATH"].into());
+    assert_eq!(names, ["HOME", "LANG", "PATH", "SHELL", "USER"].into());
 }
 
 #[test]

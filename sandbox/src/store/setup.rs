@@ -17,7 +17,7 @@ use super::{Store, embedded, image, installed, staging};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::image::ImageOptions;
 use crate::store::staging::Staging;
-use crate::types::DEFAULT_IMAGE;
+use crate::types::{DEFAULT_IMAGE, SET_USER};
 
 /// A script, and the files that it expects beside it.
 pub type Recipe = &'static [(&'static str, &'static str)];
@@ -32,7 +32,7 @@ pub const ORIGIN_FILE: &str = "origin";
 /// With this status, a recipe prints the packages that it lacks.
 const LACKS_TOOLS: i32 = 69;
 const REFERENCE_VARIABLE: &str = "CINDERBOX_DEFAULT_IMAGE";
-/// Debian 12 too, and with the same programs as the recipe's image.
+/// Debian 12 too, and with most of the programs of the recipe's image.
 const PUBLIC_IMAGE: &str = "python:3.12-bookworm";
 
 /// What shows that the default image is as it was installed.
@@ -130,8 +130,10 @@ impl Store {
         let (staging, mut info) = image::convert(self, options, fill)?;
         let folder = staging.path();
         fs::write(folder.join(ORIGIN_FILE), record(&folder)).on("write to", &folder)?;
-        if !info.env.iter().any(|variable| variable.starts_with("LANG=")) {
-            info.env.push("LANG=C.UTF-8".into());
+        for (prefix, default) in [("LANG=", "LANG=C.UTF-8"), ("SHELL=", "SHELL=/bin/bash"), ("USER=", SET_USER)] {
+            if !info.env.iter().any(|variable| variable.starts_with(prefix) || variable == default) {
+                info.env.push(default.into());
+            }
         }
         image::install(
             self,

@@ -11,6 +11,10 @@ use cinderbox_snapshot::Image;
 use crate::base::{Error, Result, to_bytes};
 use crate::types::policy::keeping_placeholders;
 
+/// Among a command's variables, this stands for a `USER` that names the user that it runs as. The default image has it,
+/// and so have those that are made from it. A fixed `USER` would be wrong for all users but one.
+pub(crate) const SET_USER: &str = "CINDERBOX_SET_USER=1";
+
 /// What to run, and how. Nothing of the caller's environment reaches the guest unless it is named here.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -85,14 +89,32 @@ impl Command {
         }
         let own = keeping_placeholders(beneath.iter().chain(&self.env))
             .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat().into());
+        let user = self.user.clone().or_else(|| image.user.clone());
+        let mut env: Vec<Bytes> = image.env.iter().map(to_bytes).chain(own).collect();
+        if env.extract_if(.., |variable| variable.as_slice() == SET_USER.as_bytes()).count() > 0
+            && let Some(name) = name_of(user.as_deref())
+        {
+            env.insert(0, to_bytes(format!("USER={name}")));
+        }
         Ok(protocol::Start {
             argv,
-            env: image.env.iter().map(to_bytes).chain(own).collect(),
+            env,
             workdir: self.workdir.as_ref().map(to_bytes).or(image.workdir.as_ref().map(to_bytes)),
-            user: self.user.clone().or_else(|| image.user.clone()),
+            user,
             stdin: self.stdin,
             terminal: self.terminal.map(Into::into),
         })
+    }
+}
+
+/// The name of the user in a `USER[:GROUP]`. Of numbers, only those of the default image's two logins are known here.
+fn name_of(user: Option<&str>) -> Option<&str> {
+    let user = user.unwrap_or_default().split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
+    match user.parse::<u32>() {
+        Ok(0) => Some("root"),
+        Ok(1000) => Some("user"),
+        Ok(_) => None,
+        Err(_) => Some(user),
     }
 }
 
@@ -101,4 +123,41 @@ fn entrypoint(image: &Image) -> Result<&[String]> {
         let remedy = "pull or import the image again, or name its entry point before the command";
         Error::invalid("the image was stored by a release that did not note its entry point", remedy)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn variables(env: &[&str], images_user: Option<&str>, user: Option<&str>) -> Vec<String> {
+        let env = env.iter().map(|&variable| variable.into()).collect();
+        let image = Image { env, user: images_user.map(String::from), ..Image::default() };
+        let command = Command { user: user.map(String::from), ..Command::new(["env"]) };
+        let start = command.request(&image, &[]).unwrap();
+        start.env.iter().map(|variable| String::from_utf8_lossy(variable).into()).collect()
+    }
+
+    #[test]
+    fn user_names_the_commands_own_user_only_in_an_image_that_asks_for_it() {
+        for (images_user, user, name) in [
+            (None, None, "root"),
+            (None, Some("user:staff"), "user"),
+            (None, Some("1000:0"), "user"),
+            (None, Some(":staff"), "root"),
+            (Some("app"), None, "app"),
+            (Some("app"), Some("0"), "root"),
+        ] {
+            assert_eq!(variables(&[SET_USER], images_user, user), [format!("USER={name}")]);
+            assert_eq!(variables(&["USER=root"], images_user, user), ["USER=root"]);
+            assert_eq!(variables(&["A=1"], images_user, user), ["A=1"]);
+        }
+        assert_eq!(variables(&["A=1", SET_USER], None, Some("4242")), ["A=1"]);
+        // The last one wins.
+        assert_eq!(variables(&["USER=ann", SET_USER], None, None), ["USER=root", "USER=ann"]);
+
+        // A build's step has the image's variables as its own.
+        let (name, value) = SET_USER.split_once('=').unwrap();
+        let step = Command::new(["env"]).env(name, value).user("app").request(&Image::default(), &[]).unwrap();
+        assert_eq!(step.env, [to_bytes("USER=app")]);
+    }
 }

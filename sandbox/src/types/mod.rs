@@ -13,6 +13,7 @@ mod trace;
 mod transfer;
 
 pub use self::check::{Check, Verdict};
+pub(crate) use self::command::SET_USER;
 pub use self::command::{Command, TerminalSize};
 pub use self::denial::NetworkDenial;
 pub use self::mount::Mount;
