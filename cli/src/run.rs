@@ -75,7 +75,8 @@ fn reported(path: Option<&Path>, work: impl FnOnce() -> Result<Report>) -> Resul
     let report = work().unwrap_or_else(|error| Report::from(&error));
     let written = file.map(|file| file.write(&report));
     let bundles = report.apply.as_ref().and_then(|applied| applied.describe_bundles());
-    for message in bundles.iter().chain(&report.message) {
+    let outputs = report.outputs.iter().filter_map(|output| output.message.as_ref());
+    for message in bundles.iter().chain(outputs).chain(&report.message) {
         let _ = Stream(stdio::stderr()).write_all(format!("cinderbox: {message}\n").as_bytes());
     }
     written.transpose()?;

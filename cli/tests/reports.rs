@@ -47,3 +47,19 @@ fn a_workspace_that_a_later_one_replaces_is_named() {
         "cinderbox: the workspace a is ignored: a sandbox has only one, and the last --workspace wins\n"
     );
 }
+
+#[test]
+fn a_bad_input_or_output_is_refused_before_the_store_is_looked_at() {
+    for (flags, cause) in [
+        ("--in gone:/a", "cannot read the input gone: no such file"),
+        ("--in file/:/a", "cannot read the input file/: not a directory"),
+        ("--in <(echo):/a", "is a device, a pipe or a socket"),
+        ("--in=-:/a", "cannot use standard input"),
+        ("--in file", "does not name two paths"),
+        ("--out /a:b:c", "has several colons"),
+        ("--out /a:file/b", "cannot write the output file/b: not a directory"),
+    ] {
+        let output = sh(&format!("echo kept >file; run --report - --out /b:file {flags}; cat file"));
+        assert!(output.contains(cause) && output.ends_with("}\nkept\n"), "{flags}: {output}");
+    }
+}

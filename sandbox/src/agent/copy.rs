@@ -25,8 +25,17 @@ pub struct Copied {
 }
 
 impl Copied {
-    fn new(Summary { entries, bytes, skipped, first_skipped }: Summary) -> Self {
+    pub(super) fn new(Summary { entries, bytes, skipped, first_skipped }: Summary) -> Self {
         Self { entries, bytes, skipped, first_skipped }
+    }
+
+    /// The end of a sentence about a copy that left something out.
+    pub(super) fn describe_skipped(&self) -> Option<String> {
+        let first = tree::abridge(self.first_skipped.first()?);
+        Some(match self.skipped {
+            1 => format!("was copied without the special file {first}"),
+            count => format!("was copied without {count} special files, such as {first}"),
+        })
     }
 }
 
@@ -38,19 +47,24 @@ pub fn copy_in(
     workdir: &Path,
     owner: Option<&str>,
 ) -> Result<Copied> {
-    let source = Source::open(from).map_err(|error| explain(&*transport, error))?;
     let request = Request::CopyIn {
         destination: to_bytes(workdir.join(to)),
         name: tree::name_of(from).map(|name| name.to_vec().into()),
         owner: owner.map(String::from),
     };
-    let mut connection = begin(&transport, request)?;
+    send(&transport, from, request)
+}
+
+/// Sends the host's `from` as the tree that follows `request`.
+pub(super) fn send(transport: &Arc<dyn Transport>, from: &Path, request: Request) -> Result<Copied> {
+    let source = Source::open(from).map_err(on_the_host)?;
+    let mut connection = begin(transport, request)?;
     let sent = source.send(&mut connection);
     // If the agent has failed, that is the cause.
     if sent.is_ok() || connection.has_spoken() {
         confirm(&mut connection)?;
     }
-    sent.map(Copied::new).map_err(|error| explain(&*transport, error))
+    sent.map(Copied::new).map_err(|error| explain(&**transport, error))
 }
 
 /// A relative `from` starts at `workdir`. The copy may take `limit` bytes of the host's disk.
@@ -77,14 +91,21 @@ pub fn confirm(connection: &mut Connection) -> Result<()> {
     }
 }
 
-fn explain(transport: &dyn Transport, error: tree::Error) -> Error {
+/// For a failure with one of the host's files.
+pub(super) fn on_the_host(error: tree::Error) -> Error {
     match error {
-        tree::Error::File { ref cause, .. } if cause.raw_os_error().is_none() => Error::invalid(error, ""),
-        tree::Error::File { action, path, cause } => {
+        tree::Error::File { action, path, cause } if cause.raw_os_error().is_some() => {
             let error = Error::io(format_args!("{action} {}", tree::abridge(&path)), &cause);
             let is_full = matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
             if is_full { error.with_remedy("free some space there, or choose another destination") } else { error }
         }
+        other => Error::invalid(other, ""),
+    }
+}
+
+pub(super) fn explain(transport: &dyn Transport, error: tree::Error) -> Error {
+    match error {
+        tree::Error::File { .. } => on_the_host(error),
         tree::Error::Stream(symptom) => transport.explain(&symptom),
         tree::Error::Sender(message) => in_the_sandbox(Failure::Other, &message),
         tree::Error::TooLarge(limit) => Error::new(

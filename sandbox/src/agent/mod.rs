@@ -11,6 +11,7 @@ mod job;
 mod process;
 mod socket;
 mod time_limit;
+mod transfers;
 mod transport;
 
 use cinderbox_protocol::{Granted, Request, Wake};
@@ -23,6 +24,7 @@ pub use self::files::{FileEvent, FileInfo, FileKind, FileReader, FileWriter, Fil
 pub use self::job::{Follower, Job, JobEvent, JobInfo};
 pub use self::process::{Control, Input, Output, Process};
 pub use self::socket::TimedSocket;
+pub use self::transfers::{Inputs, Outputs};
 pub use self::transport::{Dialler, Transport, describe_symptom, unexpected};
 use crate::base::{now, random};
 

@@ -30,7 +30,8 @@ pub struct Process {
 }
 
 /// Signals and resizes a process, from any thread. Once the process has ended, it does nothing, except that a
-/// signal to quit gives up on the changes for [`Options::apply`](field@crate::Options::apply) if they take 5 s more to read.
+/// signal to quit gives up on a run's outputs, or the changes for [`Options::apply`](field@crate::Options::apply), if
+/// they take 5 s more to read.
 #[derive(Clone, Debug)]
 pub struct Control {
     transport: Weak<dyn Transport>,

@@ -1,6 +1,7 @@
 //! [`Store::run`]: a sandbox that ends with its one command.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use cinderbox_vmm::control::Paging;
 
 use super::teardown::Teardown;
 use super::{Instance, Resolved, Resolver, Spec, WorkspaceSpec, learn};
-use crate::agent::Process;
+use crate::agent::{Inputs, Outputs, Process, Transport};
 use crate::audit::{Audit, Lineage, Log};
 use crate::base::Result;
 use crate::store::Store;
@@ -33,6 +34,8 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     command.check()?;
     let (root, owner) = (workspace::granted(store, options)?, command.user.as_deref());
     let git = root.as_ref().map(|_| GitEnvironment::capture()).unwrap_or_default();
+    let inputs = Inputs::check(&options.inputs)?;
+    let mut outputs = Outputs::prepare(&options.outputs)?;
     let mut resolver = Resolver::new(store, options);
     let (instance, connection, launched, lesson) = loop {
         let Resolved { kvm, folder, source } = resolver.resolve()?;
@@ -58,7 +61,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
                 is_inherited: false,
                 updates: options.update_workspace,
             }),
-            outlives_commands: options.apply,
+            outlives_commands: options.apply || !options.outputs.is_empty(),
             ca_pem: None,
         };
         match Instance::start(store, &kvm, source, spec) {
@@ -69,12 +72,20 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     if let Some(workspace) = &instance.workspace {
         options.warn(&workspace.warnings);
     }
+    if !options.inputs.is_empty() || !options.outputs.is_empty() {
+        let (image, transport): (_, Arc<dyn Transport>) = (&instance.vm.guest.image, instance.vm.clone());
+        let workdir = command.workdir.as_deref().or(image.workdir.as_deref().map(Path::new));
+        let workdir = Path::new("/").join(workdir.unwrap_or(Path::new("")));
+        options.warn(&inputs.send(&transport, &workdir, owner.or(image.user.as_deref()))?);
+        outputs.expect(workdir, inputs.sources().chain(root.as_deref()))?;
+    }
     let mut process = instance.wake_and_run(connection, command)?;
 
     let (running, started) = (instance.running_since, process.started);
     let (prepare, monitor, guest) = (launched - began, running - launched, started - running);
     let phases = Phases { prepare, monitor, guest, command: Duration::ZERO };
     process.ports = instance.gateway.ports();
-    process.on_exit(Arc::new(Teardown { instance, applies: options.apply, phases, started, traced_from, lesson }));
+    let applies = options.apply;
+    process.on_exit(Arc::new(Teardown { instance, applies, outputs, phases, started, traced_from, lesson }));
     Ok(process)
 }

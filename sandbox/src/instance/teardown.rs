@@ -1,22 +1,23 @@
-//! The end of a `run`: the network closes, the workspace is applied, and the audit log ends.
+//! The end of a `run`: the network closes, the workspace is applied, the outputs are copied, and the audit log ends.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Instance;
 use super::learn::Lesson;
-use crate::agent::ExitCallback;
+use crate::agent::{ExitCallback, Outputs, Transport};
 use crate::audit::{Event, Reason};
 use crate::base::{Error, ErrorKind};
 use crate::types::{Ending, Moment, Phases, Report, Trace};
 
-/// A second Ctrl-C that was meant for the command must not cost its changes, which are usually read by then.
+/// A second Ctrl-C that was meant for the command must not cost its work, which is usually read by then.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 /// Ends the sandbox when its command has ended, or has been dropped.
 pub struct Teardown {
     pub instance: Arc<Instance>,
     pub applies: bool,
+    pub outputs: Outputs,
     /// Those before the command's.
     pub phases: Phases,
     pub started: Instant,
@@ -35,6 +36,10 @@ impl ExitCallback for Teardown {
         if let Some(workspace) = workspace.as_ref().filter(|_| self.applies) {
             workspace.apply_or_save(vm.clone(), report);
         }
+        if !self.outputs.is_empty() {
+            let limit = vm.shape.disk.saturating_add(vm.shape.memory).saturating_add(vm.guest.image.len);
+            self.outputs.fetch(&(vm.clone() as Arc<dyn Transport>), limit, report);
+        }
         let reason = Reason::of_ending(report.ending);
         let mut caught_up = false;
         if let Some(audit) = audit {
@@ -50,8 +55,15 @@ impl ExitCallback for Teardown {
     }
 
     fn interrupt(&self) {
-        if self.instance.workspace.as_ref().is_some_and(|workspace| workspace.is_fetching_after(LAST_CHANCE)) {
-            self.instance.vm.monitor.end(Error::new(ErrorKind::Limit, "a signal came while they were read", ""));
+        let workspace = self.instance.workspace.as_ref();
+        if workspace.is_some_and(|workspace| workspace.is_fetching_after(LAST_CHANCE))
+            || self.outputs.is_fetching_after(LAST_CHANCE)
+        {
+            self.instance.vm.monitor.end(Error::new(
+                ErrorKind::Limit,
+                "a signal came while the guest's files were read",
+                "",
+            ));
         }
     }
 }

@@ -24,4 +24,4 @@ pub(crate) use self::report::optional_milliseconds;
 pub use self::report::{Applied, Bundle, Ending, Jail, Origin, Phases, Report, Usage};
 pub use self::save::SaveOptions;
 pub use self::trace::{Measurements, Moment, Span, Trace};
-pub use self::transfer::Transfer;
+pub use self::transfer::{OutputOutcome, OutputReport, Transfer};

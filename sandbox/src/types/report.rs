@@ -8,7 +8,7 @@ use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 use serde::{Serialize, Serializer};
 
-use super::Trace;
+use super::{OutputReport, Trace};
 use crate::base::{Error, ErrorKind, printable};
 
 /// How a command ended, and what it cost. As JSON, this is what `--report` writes.
@@ -47,6 +47,10 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cbor(skip)]
     pub apply: Option<Box<Applied>>,
+    /// What became of each of the options' outputs, in their order, if the guest got as far as the command.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[cbor(skip)]
+    pub outputs: Vec<OutputReport>,
     /// Present if the options asked for it, and the guest started.
     #[serde(skip)]
     #[cbor(skip)]
@@ -244,6 +248,7 @@ impl Report {
             host: None,
             guest: None,
             apply: None,
+            outputs: Vec::new(),
             trace: None,
             error: None,
         }
