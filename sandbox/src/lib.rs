@@ -57,7 +57,7 @@ pub use store::snapshots::SnapshotInfo;
 pub use testing::released_names::{rig, stand_in};
 pub use types::{
     Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, Mount, NetworkDenial, Options,
-    Origin, Phases, Policy, Port, Report, Rule, SaveOptions, Secret, Settings, Span, TerminalSize, Trace, Transfer,
-    Usage, Verdict,
+    Origin, OutputOutcome, OutputReport, Phases, Policy, Port, Report, Rule, SaveOptions, Secret, Settings, Span,
+    TerminalSize, Trace, Transfer, Usage, Verdict,
 };
 pub use workspace::{Changes, FileStat};
