@@ -14,13 +14,13 @@ fn the_examples_run() {
     // A name in the store wins, so no registry is asked.
     let tags = home.root().join("tags");
     symlink(fs::read_link(tags.join("default")).unwrap(), tags.join("python:3.12-slim")).unwrap();
-    let images: Vec<_> = README.split("--image ").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
-    assert_eq!(images, ["python:3.12-slim"]);
     fs::create_dir(folder.path("project")).unwrap();
     fs::set_permissions(folder.file("project/job.sh", JOB), fs::Permissions::from_mode(0o755)).unwrap();
 
     let blocks = README.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
     let examples: String = blocks.filter(|block| block.starts_with("cinderbox ")).collect();
+    let images: Vec<_> = examples.split("--image ").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
+    assert_eq!(images, ["python:3.12-slim"]);
     let script = format!("set -eo pipefail; cd '{}'\n{examples}", folder.root().display());
     let shell = home.cinderbox(&[]).under(&["bash", "-c", &script]).env("GITHUB_TOKEN", "the-real-token");
     let output = shell.input("echo in a $0; exit\n").ok();
