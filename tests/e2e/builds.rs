@@ -8,9 +8,8 @@ use crate::harness::https::{header, read_head, reply, say, serve_tls};
 use crate::harness::{Home, Outcome, Scratch};
 
 const HOST: &str = "host.cinderbox.internal";
-/// Every path but the kernel's, with its type, mode, owner and number of names.
-const LISTING: &str =
-    "cd /; find * -xdev | grep -vE '^(bin|dev|etc|proc|sys|tmp)(/|$)' | sort | xargs stat -c '%n %A %u %h'";
+/// Every path outside the base's and the agent's folders, with its type, mode, owner and number of names.
+const LISTING: &str = "cd /; find $(ls | grep -vxE 'bin|dev|etc|proc|sys|tmp') | sort | xargs stat -c '%n %A %u %h'";
 
 /// A store with the image `small`, which is BusyBox, and a context.
 fn project() -> (Home, Scratch) {
