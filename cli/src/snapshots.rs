@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use cinderbox_sandbox::{Error, ErrorKind, Result, Store, format_size};
+use cinderbox_sandbox::{Error, ErrorKind, ImageOptions, Result, Store, format_size};
 use clap::Subcommand;
 use rustix::fs::{AtFlags, CWD};
 
@@ -38,7 +38,13 @@ pub enum Action {
         snaps: Vec<String>,
     },
     /// Write a snapshot and its image to one compressed file, or to - for standard output
-    Export { snap: String, file: PathBuf },
+    Export {
+        snap: String,
+        file: PathBuf,
+        /// Include its mounts' images, which the other store must have otherwise
+        #[arg(long)]
+        with_mounts: bool,
+    },
     /// Check an exported file, or - for standard input, and store it as a snapshot
     Import { file: PathBuf, snap: String },
     /// Send a snapshot and its image to an OCI registry, and print its name by digest
@@ -50,6 +56,9 @@ pub enum Action {
         /// Use no TLS; a registry on loopback does not need this
         #[arg(long)]
         plain_http: bool,
+        /// Include its mounts' images, which the other store must have otherwise
+        #[arg(long)]
+        with_mounts: bool,
     },
     /// Get a snapshot from an OCI registry, unless SNAP is that snapshot already
     Pull {
@@ -75,17 +84,24 @@ pub fn perform(action: Action) -> Result<u8> {
             return Ok(crate::for_each(&snaps, verify));
         }
         Action::Rm { snaps } => return Ok(crate::for_each(&snaps, |snap| store.remove_snapshot(snap))),
-        Action::Export { snap, file } => export(&store, &snap, &file)?,
+        Action::Export { snap, file, with_mounts } => {
+            let mut options = ImageOptions::default();
+            options.with_mounts = with_mounts;
+            export(&store, &snap, &file, &options)?;
+        }
         Action::Import { file, snap } if file == Path::new("-") => store.import_snapshot(io::stdin().lock(), &snap)?,
         Action::Import { file, snap } => {
             let opened =
                 File::open(&file).map_err(|error| Error::io(format_args!("open {}", file.display()), &error))?;
             store.import_snapshot(opened, &snap)?;
         }
-        Action::Push { snap, reference, plain_http } => output::print(images::with_bar(|mut options, _| {
-            options.plain_http = plain_http;
-            store.push_snapshot(&snap, &reference, &options)
-        })?)?,
+        Action::Push { snap, reference, plain_http, with_mounts } => {
+            output::print(images::with_bar(|mut options, _| {
+                options.with_mounts = with_mounts;
+                options.plain_http = plain_http;
+                store.push_snapshot(&snap, &reference, &options)
+            })?)?
+        }
         Action::Pull { reference, snap, plain_http } => images::with_bar(|mut options, _| {
             options.plain_http = plain_http;
             store.pull_snapshot(&reference, &snap, &options)
@@ -115,7 +131,7 @@ fn list(store: &Store, format: Format) -> Result<()> {
 }
 
 /// A file appears whole or not at all, and for its owner alone: it holds the guest's memory.
-fn export(store: &Store, snap: &str, path: &Path) -> Result<()> {
+fn export(store: &Store, snap: &str, path: &Path, content: &ImageOptions) -> Result<()> {
     let failed = |error: io::Error| Error::io(format_args!("write {}", path.display()), &error);
     if let Some(stream) = crate::record::inherited_stream(path).transpose().map_err(failed)? {
         if stream.is_terminal() {
@@ -125,10 +141,10 @@ fn export(store: &Store, snap: &str, path: &Path) -> Result<()> {
                 "redirect it, or name a file",
             ));
         }
-        return store.export_snapshot(snap, stream);
+        return store.export_snapshot_with(snap, stream, content);
     }
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return store.export_snapshot(snap, File::options().write(true).open(path).map_err(failed)?);
+        return store.export_snapshot_with(snap, File::options().write(true).open(path).map_err(failed)?, content);
     }
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let draft =
@@ -154,7 +170,7 @@ fn export(store: &Store, snap: &str, path: &Path) -> Result<()> {
         File::open(path.with_file_name("."))?.sync_all()
     };
     store
-        .export_snapshot(snap, &file)
+        .export_snapshot_with(snap, &file, content)
         .and_then(|()| finish().map_err(failed))
         .inspect_err(|_| drop(fs::remove_file(&draft)))
 }

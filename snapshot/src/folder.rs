@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::contents::CHUNK_PAGES;
-use crate::{Contents, Error, Manifest, PAGE, Result, byte_len};
+use crate::{Contents, Error, Manifest, Mount, PAGE, Result, byte_len};
 
 pub const STATE_FILE: &str = "state";
 pub const IMAGE_FILE: &str = "image";
@@ -17,6 +17,8 @@ pub struct Snapshot {
     pub manifest: Manifest,
     pub contents: Contents,
     pub image: File,
+    /// In the order of the guest's mounts.
+    pub mounts: Vec<File>,
 }
 
 impl Snapshot {
@@ -29,12 +31,21 @@ impl Snapshot {
             layers.push((*layer, open_sized(folder, &layer.id.file_name(), layer.pages * PAGE)?));
         }
         let contents = Contents::new(manifest.shape, layers, manifest.memory.clone(), manifest.disk.clone())?;
-        Ok(Self { manifest, contents, image })
+        let mut mounts = Vec::new();
+        for (index, mount) in manifest.guest.mounts().iter().enumerate() {
+            mounts.push(open_sized(folder, &Mount::file_name(index), mount.len)?);
+        }
+        Ok(Self { manifest, contents, image, mounts })
     }
 
-    /// Reads every layer and the image, and compares them with their checksums.
+    /// Reads every layer, the mounts and the image, and compares them with their checksums.
     pub fn verify(&self) -> Result<()> {
         self.contents.verify()?;
+        for (index, (mount, file)) in self.manifest.guest.mounts().iter().zip(&self.mounts).enumerate() {
+            if checksum(file)? != mount.crc32 {
+                return Err(Error::Altered(format!("its {}", Mount::file_name(index))));
+            }
+        }
         match checksum(&self.image)? == self.manifest.guest.image.crc32 {
             true => Ok(()),
             false => Err(Error::Altered("its image".into())),
@@ -45,7 +56,8 @@ impl Snapshot {
 impl Manifest {
     /// The files that this snapshot shares with others.
     pub fn shared_files(&self) -> impl Iterator<Item = String> + '_ {
-        self.layers.iter().map(|layer| layer.id.file_name()).chain([IMAGE_FILE.to_owned()])
+        let mounts = (0..self.guest.mounts().len()).map(Mount::file_name);
+        self.layers.iter().map(|layer| layer.id.file_name()).chain([IMAGE_FILE.to_owned()]).chain(mounts)
     }
 
     /// Removes the layers in `folder` that this snapshot does not use.

@@ -1,6 +1,6 @@
 //! The snapshot format, as plain versioned data. Nothing here needs KVM.
 //!
-//! A snapshot is a folder: a `state` file that holds the [`Manifest`], the read-only `image`, and immutable
+//! A snapshot is a folder: a `state` file that holds the [`Manifest`], the read-only `image` and mounts, and immutable
 //! layer files. Memory and the scratch disk are each a [`Table`] of extents over those layers.
 //! `docs/snapshots.md` gives the bytes.
 
@@ -14,6 +14,7 @@ mod folder;
 mod layer;
 pub mod machine;
 mod manifest;
+mod mount;
 mod table;
 mod working_set;
 
@@ -26,11 +27,15 @@ pub use contents::{Contents, Space};
 pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest};
 pub use layer::{Layer, LayerId, LayerWriter, Reserve};
 pub use manifest::{Guest, Image, Manifest, Shape};
+pub use mount::Mount;
 pub use table::{Extent, Piece, Table};
 pub use working_set::{Runs, WorkingSet};
 
 /// The format that this release writes.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
+
+/// That of the guests that this build runs, as `uname -m` spells it.
+pub const ARCHITECTURE: &str = "x86_64";
 
 /// The unit of every table, in bytes: a page of memory and a block of disk alike.
 pub const PAGE: u64 = 4096;
@@ -47,6 +52,8 @@ pub enum Error {
     Foreign,
     #[error("it is too new: its format is version {0}, and this cinderbox reads up to version {FORMAT_VERSION}")]
     TooNew(u32),
+    #[error("it is for another architecture: its guest is {0:?}, and this cinderbox runs {ARCHITECTURE}")]
+    Architecture(String),
     #[error("it is truncated: {0}")]
     Truncated(String),
     #[error("it was altered: {0} does not match its checksum")]

@@ -5,10 +5,15 @@
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
-use crate::{Result, malformed};
+use crate::{Mount, Result, malformed};
 
 /// The version of the devices' addresses, interrupt lines, features and queues.
-pub const DEVICE_LAYOUT: u32 = 1;
+///
+/// Layout 2 only adds the slots for mounts, so a guest of layout 1 runs on it.
+pub const DEVICE_LAYOUT: u32 = 2;
+
+/// The devices that every guest has: the image, the scratch disk and vsock.
+pub const FIXED_DEVICES: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Machine {
@@ -27,9 +32,9 @@ pub struct Machine {
     /// The divisor's low and high byte, then IER, IIR, LCR, LSR, MCR, MSR and the scratch register.
     #[n(5)]
     pub serial: [u8; 9],
-    /// The image, the scratch disk and vsock.
+    /// The [`FIXED_DEVICES`], and then a disk for each mount.
     #[n(6)]
-    pub transports: [Transport; 3],
+    pub transports: Vec<Transport>,
     #[n(7)]
     pub vsock: Vsock,
 }
@@ -154,9 +159,16 @@ impl Machine {
     /// Decodes the shape of the state. Its values are for the monitor and KVM to check.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let machine: Self = minicbor::decode(bytes).or_else(|error| malformed(format!("machine state: {error}")))?;
-        match machine.device_layout {
-            DEVICE_LAYOUT => Ok(machine),
-            other => malformed(format!("its devices have layout {other}, and this cinderbox has {DEVICE_LAYOUT}")),
+        let mounts = match machine.device_layout {
+            1 => 0,
+            DEVICE_LAYOUT => Mount::MAX,
+            other => {
+                return malformed(format!("its devices have layout {other}, and this cinderbox has {DEVICE_LAYOUT}"));
+            }
+        };
+        match machine.transports.len().checked_sub(FIXED_DEVICES.into()) {
+            Some(more) if more <= mounts.into() => Ok(machine),
+            _ => malformed(format!("it has {} devices", machine.transports.len())),
         }
     }
 }

@@ -6,7 +6,10 @@ use std::ops::RangeInclusive;
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
-use crate::{Caps, CpuBaseline, Error, FORMAT_VERSION, Layer, PAGE, Result, Space, Table, WorkingSet, malformed};
+use crate::{
+    ARCHITECTURE, Caps, CpuBaseline, Error, FORMAT_VERSION, Layer, Mount, PAGE, Result, Space, Table, WorkingSet,
+    malformed,
+};
 
 const MAGIC: [u8; 8] = *b"CINDSNAP";
 const HEADER_LEN: usize = 20;
@@ -34,6 +37,9 @@ pub struct Manifest {
     /// The pages in the layers that its save wrote.
     #[n(7)]
     pub added_pages: u64,
+    /// Format 1 names none, and is for x86-64.
+    #[n(8)]
+    pub architecture: Option<String>,
 }
 
 /// The size of a machine, which a snapshot fixes.
@@ -65,6 +71,9 @@ pub struct Guest {
     /// Whether a workspace has been copied into it.
     #[n(4)]
     pub has_workspace: Option<bool>,
+    /// In the order of their disks.
+    #[n(5)]
+    pub mounts: Option<Vec<Mount>>,
 }
 
 /// The read-only disk, and how commands start in it.
@@ -93,6 +102,12 @@ pub struct Image {
     /// What runs a RUN line in a build from this image.
     #[n(8)]
     pub shell: Option<Vec<String>>,
+}
+
+impl Guest {
+    pub fn mounts(&self) -> &[Mount] {
+        self.mounts.as_deref().unwrap_or_default()
+    }
 }
 
 impl Image {
@@ -126,10 +141,15 @@ impl Manifest {
     /// The longest `state` file.
     pub const MAX_LEN: usize = 8 << 20;
 
+    /// A snapshot keeps its format when it is exported or pushed, so that the release that saved it can read it.
+    pub fn format(&self) -> u32 {
+        if self.architecture.is_some() { FORMAT_VERSION } else { 1 }
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         let body = minicbor::to_vec(self).expect("a Vec accepts every write");
         let len = u32::try_from(body.len()).unwrap_or(u32::MAX);
-        let fields = [FORMAT_VERSION, len, crc32fast::hash(&body)].map(u32::to_le_bytes);
+        let fields = [self.format(), len, crc32fast::hash(&body)].map(u32::to_le_bytes);
         [&MAGIC, fields.as_flattened(), &body].concat()
     }
 
@@ -167,13 +187,22 @@ impl Manifest {
         if body.len() > len || crc32fast::hash(body) != crc32 {
             return Err(Error::Altered("its state".into()));
         }
-        let manifest: Self = minicbor::decode(body).or_else(|error| malformed(error.to_string()))?;
+        let mut manifest: Self = minicbor::decode(body).or_else(|error| malformed(error.to_string()))?;
+        match manifest.architecture.as_deref() {
+            _ if version == 1 => manifest.architecture = None,
+            Some(ARCHITECTURE) => {}
+            Some(other) => return Err(Error::Architecture(other.chars().take(40).collect())),
+            None => return malformed("it names no architecture"),
+        }
         manifest.check()?;
         Ok(manifest)
     }
 
     fn check(&self) -> Result<()> {
         self.shape.check()?;
+        if self.guest.mounts().len() > if self.format() == 1 { 0 } else { Mount::MAX.into() } {
+            return malformed("it has more mounts than its format allows");
+        }
         let Caps { layers, extents } = Caps::FORMAT;
         if self.layers.len() > layers || self.memory.extents().len().max(self.disk.extents().len()) > extents {
             return malformed(format!("it has more than {layers} layers or {extents} extents"));

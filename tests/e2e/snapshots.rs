@@ -269,12 +269,13 @@ fn a_bad_snapshot_is_refused_by_name_of_the_cause() {
     let cases = [
         (good[..good.len() / 2].to_vec(), "truncated"),
         (patched(100, !good[100]), "altered"),
-        (patched(8, 2), "too new"),
+        (patched(8, 3), "too new"),
         (patched(0, b'X'), "not a cinderbox snapshot"),
         (forged(|machine| leaf(machine, 1)[2] |= 1 << 5), "this host's CPU lacks: bit 5 of CPUID leaf 0x1"),
         (forged(|machine| leaf(machine, 0)[1] = u32::from_le_bytes(*b"Else")), "this host's CPU lacks: a CPU by Else"),
         (forged(|machine| machine.vcpus[0].sregs = vec![0xff; 312].into()), "KVM refuses"),
         (forged(|machine| machine.transports[2].queues[0].size = 3), "restore a queue"),
+        (forged(|machine| machine.transports.push(machine.transports[0].clone())), "more disks than mounts"),
     ];
     for (bytes, cause) in cases {
         home.detach(&state);

@@ -25,6 +25,7 @@ pub fn load(
     kernel: File,
     mut initramfs: File,
     command_line: &str,
+    mount_slots: u8,
 ) -> Result<u64> {
     let (entry, kernel_end) = load_kernel(memory, kernel)?;
 
@@ -57,7 +58,7 @@ pub fn load(
         (layout::BOOT_PARAMS, params.as_slice()),
         (layout::PAGE_TABLES, &identity_map()),
         (layout::COMMAND_LINE, command_line.as_bytes()),
-        (layout::MP_TABLE, &mptable::build(shape.cpus)),
+        (layout::MP_TABLE, &mptable::build(shape.cpus, mount_slots)),
     ];
     for (address, bytes) in parts {
         memory.write_slice(bytes, GuestAddress(address)).host("write the boot tables")?;

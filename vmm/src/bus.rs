@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use crate::control::Event;
 use crate::layout::{SERIAL_PORTS, Slot};
 use crate::serial::Serial;
-use crate::virtio::Transport;
+use crate::virtio::{Transport, read_empty_slot};
 use crate::{lock, report};
 
 /// The keyboard controller's command that resets a PC. Other people's kernels reboot with it.
@@ -13,12 +13,17 @@ const RESET: (u16, &[u8]) = (0x64, &[0xfe]);
 
 pub struct Bus {
     pub serial: Mutex<Serial>,
-    pub transports: [Transport; 3],
+    /// In the order of their slots. The slots after them are empty.
+    pub transports: Vec<Transport>,
 }
 
 impl Bus {
     pub fn transport(&self, slot: Slot) -> &Transport {
-        &self.transports[slot as usize]
+        self.find(slot).expect("the slot has a device")
+    }
+
+    fn find(&self, slot: Slot) -> Option<&Transport> {
+        self.transports.get(usize::from(slot.index()))
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
@@ -37,15 +42,18 @@ impl Bus {
     }
 
     pub fn read_memory(&self, address: u64, data: &mut [u8]) {
-        match Slot::at(address) {
-            Some((slot, offset)) => self.transport(slot).read(offset, data),
-            None => data.fill(0xff),
+        let Some((slot, offset)) = Slot::at(address) else { return data.fill(0xff) };
+        match self.find(slot) {
+            Some(transport) => transport.read(offset, data),
+            None => read_empty_slot(offset, data),
         }
     }
 
     pub fn write_memory(&self, address: u64, data: &[u8]) {
-        if let Some((slot, offset)) = Slot::at(address) {
-            self.transport(slot).write(offset, data);
+        if let Some((slot, offset)) = Slot::at(address)
+            && let Some(transport) = self.find(slot)
+        {
+            transport.write(offset, data);
         }
     }
 

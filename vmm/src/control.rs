@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use cinderbox_snapshot::{Caps, Contents, CpuBaseline, Extent, Layer, LayerId, Manifest, Shape, Space, WorkingSet};
+use cinderbox_snapshot::{
+    Caps, Contents, CpuBaseline, Extent, Layer, LayerId, Manifest, Mount, Shape, Space, WorkingSet,
+};
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 use rustix::io::retry_on_intr;
@@ -20,7 +22,8 @@ use crate::{Error, jail};
 /// From the supervisor. The descriptors that travel with each command are named in order.
 #[derive(Debug, Encode, Decode)]
 pub enum Command {
-    /// The first command. With `/dev/kvm`, the image, an empty scratch file, and the files of its [`Origin`].
+    /// The first command. With `/dev/kvm`, the image, an empty scratch file, the mounts' images, and the files of its
+    /// [`Origin`].
     #[n(0)]
     Launch(#[n(0)] Launch),
     /// Joins a stream socket to a vsock port of the guest. If nothing listens there, the socket is closed.
@@ -74,6 +77,9 @@ pub struct Launch {
     /// The level to hold a booting guest to, or that a restored one was held to.
     #[n(4)]
     pub cpu_baseline: Option<CpuBaseline>,
+    /// How many of the slots for mounts have a disk.
+    #[n(5)]
+    pub mounts: u8,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -86,6 +92,9 @@ pub enum Origin {
         /// Whether the host's own Linux takes the TSC for steady.
         #[n(1)]
         trusts_tsc: bool,
+        /// How many slots for mounts the command line names. The guest can never have more.
+        #[n(2)]
+        mount_slots: u8,
     },
     /// With the layers.
     #[n(1)]
@@ -96,6 +105,9 @@ pub enum Origin {
         machine: ByteVec,
         #[n(2)]
         paging: Paging,
+        /// How many of the mounts the saved guest had. It may know the others' disks, but as empty ones.
+        #[n(3)]
+        saved_mounts: u8,
     },
 }
 
@@ -207,7 +219,7 @@ pub struct Step {
     pub ended: u64,
 }
 
-const MAX_FILES: usize = Caps::FORMAT.layers + 4;
+const MAX_FILES: usize = Caps::FORMAT.layers + Mount::MAX as usize + 4;
 
 /// Sends one message, with `files`. Callers that share a socket take turns.
 pub fn send(socket: &UnixStream, message: &impl Encode<()>, files: &[BorrowedFd<'_>]) -> io::Result<()> {

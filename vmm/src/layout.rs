@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use cinderbox_snapshot::Mount;
+use cinderbox_snapshot::machine::FIXED_DEVICES;
+
 pub const GDT: u64 = 0x500;
 pub const BOOT_PARAMS: u64 = 0x7000;
 pub const BOOT_STACK: u64 = 0x8ff0;
@@ -30,29 +33,49 @@ pub enum Slot {
     Image,
     Scratch,
     Vsock,
+    /// It may be empty.
+    Mount(u8),
 }
 
 impl Slot {
-    pub const ALL: [Self; 3] = [Self::Image, Self::Scratch, Self::Vsock];
+    /// Those of a guest that has `mount_slots`, in order.
+    pub fn all(mount_slots: u8) -> impl Iterator<Item = Self> {
+        [Self::Image, Self::Scratch, Self::Vsock].into_iter().chain((0..mount_slots).map(Self::Mount))
+    }
+
+    pub fn index(self) -> u8 {
+        match self {
+            Self::Image => 0,
+            Self::Scratch => 1,
+            Self::Vsock => 2,
+            Self::Mount(index) => FIXED_DEVICES + index,
+        }
+    }
+
+    pub fn with_index(index: u64) -> Option<Self> {
+        Self::all(Mount::MAX).nth(crate::to_usize(index))
+    }
 
     pub fn address(self) -> u64 {
-        VIRTIO + self as u64 * VIRTIO_SIZE
+        VIRTIO + u64::from(self.index()) * VIRTIO_SIZE
     }
 
+    /// The last mount gets line 15, the last of ISA's.
     pub fn irq(self) -> u8 {
-        SERIAL_IRQ + 1 + self as u8
+        SERIAL_IRQ + 1 + self.index()
     }
 
-    /// The device at `address`, and the offset into its registers.
+    /// The slot at `address`, and the offset into its registers.
     pub fn at(address: u64) -> Option<(Self, u64)> {
         let offset = address.checked_sub(VIRTIO)?;
-        Some((*Self::ALL.get(crate::to_usize(offset / VIRTIO_SIZE))?, offset % VIRTIO_SIZE))
+        Some((Self::with_index(offset / VIRTIO_SIZE)?, offset % VIRTIO_SIZE))
     }
 }
 
 /// The part of the kernel's command line that tells it where the devices are.
-pub fn device_arguments() -> String {
-    Slot::ALL.map(|slot| format!("virtio_mmio.device=4K@{:#x}:{}", slot.address(), slot.irq())).join(" ")
+pub fn device_arguments(mount_slots: u8) -> String {
+    let argument = |slot: Slot| format!("virtio_mmio.device=4K@{:#x}:{}", slot.address(), slot.irq());
+    Slot::all(mount_slots).map(argument).collect::<Vec<_>>().join(" ")
 }
 
 /// The guest-physical ranges of `bytes`, a range of offsets into memory: the parts below and above the hole.

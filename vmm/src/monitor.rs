@@ -19,9 +19,9 @@ use crate::seccomp::{self, Stage};
 use crate::{core_scheduling, jail, measure, report};
 
 /// What woke the loop. The doorbells are numbered by their [`Slot`].
-const CONTROL: u32 = 3;
-const VSOCK_SOCKETS: u32 = 4;
-const COPY_AHEAD: u32 = 5;
+const CONTROL: u32 = 100;
+const VSOCK_SOCKETS: u32 = 101;
+const COPY_AHEAD: u32 = 102;
 
 /// Runs as the whole of a process whose standard input is the control socket, until that socket closes.
 pub fn main() -> ! {
@@ -98,13 +98,13 @@ impl MutEventSubscriber for Monitor {
         // Each write to an eventfd is an edge, so the doorbells never need to be read.
         let doorbell = |slot: Slot| {
             let events = EventSet::IN | EventSet::EDGE_TRIGGERED;
-            Events::with_data(self.machine.bus.transport(slot).doorbell(), slot as u32, events)
+            Events::with_data(self.machine.bus.transport(slot).doorbell(), slot.index().into(), events)
         };
         let others = [
             Events::with_data(self.socket, CONTROL, EventSet::IN),
             Events::with_data_raw(self.machine.vsock.sockets().as_raw_fd(), VSOCK_SOCKETS, EventSet::IN),
         ];
-        for source in Slot::ALL.map(doorbell).into_iter().chain(others) {
+        for source in self.machine.slots().map(doorbell).chain(others) {
             if let Err(error) = ops.add(source).host("watch for events") {
                 report::exit(&Event::Failed(error));
             }
@@ -119,7 +119,7 @@ impl MutEventSubscriber for Monitor {
                 self.machine.vsock.poll_sockets();
                 self.machine.serve(Slot::Vsock)
             }
-            slot => self.machine.serve(Slot::ALL[slot as usize]),
+            index => self.machine.serve(Slot::with_index(index.into()).expect("it is a doorbell's number")),
         };
         if let Err(error) = result {
             self.machine.bus.end(&Event::Failed(error));

@@ -8,7 +8,7 @@ const SPECIFICATION: u8 = 4;
 const APIC_VERSION: u8 = 0x14;
 
 /// The bytes to put at [`layout::MP_TABLE`].
-pub fn build(cpus: u8) -> Vec<u8> {
+pub fn build(cpus: u8, mount_slots: u8) -> Vec<u8> {
     const ENABLED: u8 = 1;
     const BOOTS: u8 = 2;
     let io_apic_id = cpus;
@@ -20,7 +20,7 @@ pub fn build(cpus: u8) -> Vec<u8> {
     }
     entries.push([&[1, 0][..], b"ISA   "].concat());
     entries.push([[2, io_apic_id, APIC_VERSION, ENABLED], layout::IO_APIC.to_le_bytes()].concat());
-    for irq in Slot::ALL.map(Slot::irq).into_iter().chain([layout::SERIAL_IRQ]) {
+    for irq in Slot::all(mount_slots).map(Slot::irq).chain([layout::SERIAL_IRQ]) {
         // An ordinary interrupt, edge-triggered as on ISA, from line `irq` to the pin of that number.
         entries.push(vec![3, 0, 0, 0, 0, irq, io_apic_id, irq]);
     }

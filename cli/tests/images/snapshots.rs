@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
-use cinderbox_snapshot::{Layer, LayerId, Manifest, checksum, read_manifest};
+use cinderbox_snapshot::{ARCHITECTURE, Layer, LayerId, Manifest, Mount, checksum, read_manifest};
 use serde_json::{Value, json};
 
 use crate::harness::{World, noise, ok};
@@ -235,4 +235,109 @@ fn a_failed_upload_is_repeated_a_killed_pull_stores_nothing_and_pulls_at_once_do
     assert_copied(&world, "two", "b");
     assert_eq!(relay.count("GET /v2/warm/blobs/"), 4 + 4, "a state for each, and four files");
     assert_eq!(fs::read_dir(world.path("store/tmp")).unwrap().count(), 0);
+}
+
+/// A world whose source has the snapshot `mounted`, with the folder `data` as an image at `/data`.
+fn world_with_a_mount() -> World {
+    let world = world();
+    fs::create_dir(world.path("data")).unwrap();
+    world.file("data/noise", noise());
+    ok(in_source(&world, &mut world.cinderbox(&["image", "import", &world.path("data"), "data"])));
+    derive(&world, "mounted", |folder, manifest| {
+        fs::hard_link(world.path("source/tags/data/image"), folder.join("mount-0")).unwrap();
+        let file = fs::File::open(folder.join("mount-0")).unwrap();
+        let (len, crc32) = (file.metadata().unwrap().len(), checksum(&file).unwrap());
+        manifest.architecture = Some(ARCHITECTURE.into());
+        manifest.guest.protocol = 4;
+        manifest.guest.mounts =
+            Some(vec![Mount { image: "data".into(), len, crc32, path: "/data".into(), digest: None }]);
+    });
+    world
+}
+
+fn in_source<'a>(world: &World, command: &'a mut Command) -> &'a mut Command {
+    command.env("CINDERBOX_HOME", world.path("source"))
+}
+
+/// Checks a way to get the snapshot `mounted` into the store, which `get` does with or without its mounts.
+#[track_caller]
+fn assert_mounts_travel(world: &World, get: impl Fn(bool, &str) -> Command) {
+    let mount = |name: &str| world.path(&format!("store/snapshots/{name}/mount-0"));
+    ok(&mut get(true, "whole"));
+    assert!(fs::read(mount("whole")).unwrap() == fs::read(world.path("source/tags/data/image")).unwrap());
+    let info: Value = serde_json::from_str(&ok(&mut world.cinderbox(&["snapshot", "inspect", "whole"]))).unwrap();
+    assert_eq!((&info["mounts"], &info["format"]), (&json!([{"image": "data", "path": "/data"}]), &json!(2)));
+    ok(&mut world.cinderbox(&["snapshot", "rm", "whole"]));
+
+    // This has the name, the length and the CRC-32, since adding the polynomial itself leaves that as it is.
+    ok(&mut world.cinderbox(&["image", "import", &world.path("data"), "data"]));
+    let impostor = world.image_folder("data").join("image");
+    let mut bytes = fs::read(&impostor).unwrap();
+    bytes[10_000..].iter_mut().zip([0x41, 0x06, 0x71, 0xdb, 0x01]).for_each(|(byte, mask)| *byte ^= mask);
+    fs::remove_file(&impostor).and_then(|()| fs::write(&impostor, bytes)).unwrap();
+    ok(&mut world.cinderbox(&["image", "verify", "data"]));
+    world.refuses(&mut get(false, "bare"), "the same bytes as data:/data", "--with-mounts");
+
+    ok(&mut world.cinderbox(&["image", "import", &world.path("data"), "renamed"]));
+    ok(&mut get(false, "bare"));
+    assert_eq!(fs::metadata(mount("bare")).unwrap().nlink(), 2);
+    ok(&mut world.cinderbox(&["image", "rm", "renamed"]));
+    ok(&mut world.cinderbox(&["snapshot", "verify", "bare"]));
+}
+
+#[test]
+fn an_export_has_its_mounts_or_finds_them_by_their_bytes() {
+    let world = world_with_a_mount();
+    let [bare, whole] = ["bare", "whole"].map(|name| world.path(name));
+    ok(in_source(&world, &mut world.cinderbox(&["snapshot", "export", "mounted", &bare])));
+    ok(in_source(&world, &mut world.cinderbox(&["snapshot", "export", "--with-mounts", "mounted", &whole])));
+    assert!(fs::metadata(&bare).unwrap().len() < 100_000);
+    let import = |with_mounts, name: &str| {
+        world.cinderbox(&["snapshot", "import", if with_mounts { &whole } else { &bare }, name])
+    };
+    assert_mounts_travel(&world, import);
+
+    let mount = world.path("store/snapshots/bare/mount-0");
+    let len = fs::read(&mount).unwrap().len();
+    fs::remove_file(&mount).and_then(|()| fs::write(&mount, vec![0; len])).unwrap();
+    world.refuses(&mut world.cinderbox(&["snapshot", "verify", "bare"]), "altered: its mount-0", "whole copy");
+    world.refuses(&mut world.cinderbox(&["snapshot", "export", "bare", &bare]), "altered: its mount-0", "whole copy");
+}
+
+#[test]
+fn an_artifact_has_its_mounts_or_finds_them_by_their_bytes() {
+    let world = world_with_a_mount();
+    let registry = world.registry_with(&[]);
+    let [bare, whole] = ["bare", "whole"].map(|tag| format!("{}/warm:{tag}", registry.host));
+    ok(&mut push(&world, "mounted", &bare));
+    ok(push(&world, "mounted", &whole).arg("--with-mounts"));
+    assert_eq!([&bare, &whole].map(|name| manifest_of(name)["layers"].as_array().unwrap().len()), [4, 5]);
+    assert_mounts_travel(&world, |with_mounts, name| pull(&world, if with_mounts { &whole } else { &bare }, name));
+    // Both are the snapshot that it has already.
+    for reference in [&bare, &whole] {
+        ok(&mut pull(&world, reference, "bare"));
+    }
+    assert_copied(&world, "mounted", "bare");
+}
+
+#[test]
+fn mounts_that_cannot_work_are_refused_before_any_guest_starts() {
+    let world = world_with_a_mount();
+    let refused = |options: &[&str], cause, remedy| {
+        for (verb, command) in [("run", &["--", "true"][..]), ("create", &[])] {
+            let mut command = world.cinderbox(&[&[verb], options, command].concat());
+            world.refuses(in_source(&world, &mut command), cause, remedy);
+        }
+    };
+    refused(&["--from", "one", "--mount", "data:/data"], "too old for --mount", "save the snapshot anew");
+    refused(&["--mount", "./data:/data"], "there is no image ./data", "image import");
+    refused(&["--mount", "data:data"], "is not IMAGE:PATH", "absolute path");
+    refused(&["--mount", "data:/proc"], "the guest needs", "/data");
+    refused(&["--mount", "data:/a", "--mount", "data:/a/"], "overlaps the mount data:/a", "of its own");
+    refused(&["--mount", "data:/a/b", "--mount", "data:/a"], "overlaps the mount data:/a/b", "of its own");
+    refused(&["--from", "mounted", "--mount", "data:/data/a"], "overlaps the mount data:/data", "of its own");
+    let nine: Vec<_> = (0..9).map(|index| format!("--mount=data:/{index}")).collect();
+    let nine: Vec<_> = nine.iter().map(String::as_str).collect();
+    refused(&nine, "at most 8 mounts", "one image");
+    refused(&[&["--from", "mounted"], &nine[1..]].concat(), "at most 8 mounts", "one image");
 }

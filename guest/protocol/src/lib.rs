@@ -14,6 +14,7 @@ mod files;
 pub mod frame;
 mod job;
 pub mod layer;
+mod mount;
 mod network;
 mod observation;
 mod reply;
@@ -22,15 +23,18 @@ pub mod tree;
 
 pub use files::*;
 pub use job::*;
+pub use mount::*;
 pub use network::*;
 pub use observation::*;
 pub use reply::*;
 pub use request::*;
 
 /// The version that this agent speaks.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The first version that has a network.
 pub const NETWORK_VERSION: u32 = 2;
+/// The first version that knows [`Request::Mount`].
+pub const MOUNT_VERSION: u32 = 4;
 
 /// The guest's vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 1024;

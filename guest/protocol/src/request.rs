@@ -128,6 +128,9 @@ pub enum Request {
     /// Sets the scattered free pages aside, so that the next commands get theirs side by side. A template follows.
     #[n(39)]
     Settle,
+    /// Mounts images, in order, and may come before `Wake`. Answered with [`Reply::Done`].
+    #[n(40)]
+    Mount(#[n(0)] Vec<crate::Mount>),
     /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
     #[n(48)]
     CopyOver {

@@ -5,13 +5,18 @@ use std::fmt::Debug;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
 use cinderbox_protocol::{
-    Bytes, Exit, Failure, FileAction, Granted, Question, RecordType, Reply, Request, Start, Status, TerminalSize, Wake,
+    Bytes, Exit, Failure, FileAction, Granted, Mount, Question, RecordType, Reply, Request, Start, Status,
+    TerminalSize, Wake,
 };
 use minicbor::{Decode, Encode};
 
 /// One frame to a line: a label, and the bytes in hexadecimal.
-const RECORDING: &str =
-    concat!(include_str!("version_1.txt"), include_str!("version_2.txt"), include_str!("version_3.txt"));
+const RECORDING: &str = concat!(
+    include_str!("version_1.txt"),
+    include_str!("version_2.txt"),
+    include_str!("version_3.txt"),
+    include_str!("version_4.txt")
+);
 
 fn recorded(label: &str) -> Vec<Vec<u8>> {
     let lines = RECORDING.lines().filter_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
@@ -151,4 +156,9 @@ fn the_messages_for_dns_records_are_as_recorded() {
     check("request-settle", &[Request::Settle]);
     check("reply-3", &[Reply::Asked { id: 1, question }]);
     check("request-3", &[Some(vec![bytes(b"r")]), None].map(|records| Request::Records { id: 1, records }));
+}
+
+#[test]
+fn a_mount_is_as_recorded() {
+    check("request-mount", &[Request::Mount(vec![Mount { slot: 1, path: "/d".into() }])]);
 }

@@ -1,6 +1,7 @@
 //! From a bare initramfs to the environment that Linux programs take for granted.
 
 mod ext4;
+mod images;
 mod mounts;
 mod settings;
 
@@ -10,6 +11,7 @@ use std::os::fd::AsRawFd;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 
+pub use self::images::mount_image;
 use crate::error::{Context, Result, check};
 use crate::identity::Identity;
 use crate::network::OWN_ADDRESS;

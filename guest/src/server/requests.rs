@@ -86,6 +86,7 @@ impl Server {
             Request::Carry { id } => Ok(Outcome::Network(Purpose::Flow(id))),
             Request::Reach { port } => self.reach(port).map(Outcome::Network),
             Request::Settle => crate::fragments::set_aside().map(|()| DONE),
+            Request::Mount(mounts) => mounts.iter().try_for_each(crate::boot::mount_image).map(|()| DONE),
             Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
         }
     }

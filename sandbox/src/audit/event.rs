@@ -10,10 +10,11 @@ use minicbor::{Decode, Encode};
 use serde::Serialize;
 
 use super::network::{Direction, Granted};
-use crate::types::{Applied, Ending, Jail, Origin, Report, optional_milliseconds};
+use crate::types::{Applied, Ending, Jail, Mount, Origin, Report, optional_milliseconds};
 
 const MAX_TEXT: usize = 1024;
 const MAX_NAMES: usize = 2048;
+const MAX_MOUNTS: usize = 4096;
 /// Ends whatever was cut short.
 const CUT: &str = "...[cut]";
 
@@ -158,6 +159,7 @@ pub struct Lineage {
 #[derive(Serialize)]
 pub struct StartEvent {
     pub image: Text,
+    pub mounts: List,
     #[serde(flatten)]
     pub lineage: Lineage,
     pub start: Origin,
@@ -281,6 +283,11 @@ impl Text {
 }
 
 impl List {
+    pub fn of_mounts(mounts: &[cinderbox_snapshot::Mount]) -> Self {
+        let words: Vec<_> = mounts.iter().map(|mount| Mount::describe(mount).to_string()).collect();
+        Self::new(words.iter().map(String::as_bytes), MAX_MOUNTS)
+    }
+
     /// Each word takes one byte of the `room` beyond its own, as it does in a command line.
     pub(super) fn new<'a>(words: impl Iterator<Item = &'a [u8]>, mut room: usize) -> Self {
         let mut list = Vec::new();

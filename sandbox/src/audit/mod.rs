@@ -8,7 +8,7 @@ mod network;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub use event::{Event, Invocation, Lineage, Outcome, Reason, StartEvent, Text};
+pub use event::{Event, Invocation, Lineage, List, Outcome, Reason, StartEvent, Text};
 pub use feed::Feed;
 pub use log::Log;
 pub use network::{Direction, Granted};

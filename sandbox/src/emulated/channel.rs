@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use cinderbox_protocol::Bytes;
-use cinderbox_snapshot::CpuBaseline;
+use cinderbox_snapshot::{CpuBaseline, Mount};
 use minicbor::{Decode, Encode};
 
 use crate::base::to_bytes;
@@ -15,7 +15,7 @@ use crate::types::{Command, Limits, Options, Report};
 /// Twice the limit on a command's arguments and variables.
 const MAX_LEN: u32 = 4 << 20;
 
-/// The first message in. The image and the kernel are the only ones in that host's store, so it names neither.
+/// The first message in. That host's store has its own names for the images and the kernel.
 #[derive(Encode, Decode)]
 pub struct Task {
     #[n(0)]
@@ -44,6 +44,9 @@ pub struct Task {
     cpu_baseline: Option<CpuBaseline>,
     #[n(12)]
     with_entrypoint: bool,
+    /// The path of each mount, whose image is called by its place in this list.
+    #[n(13)]
+    mounts: Vec<Bytes>,
 }
 
 /// The later messages in.
@@ -86,6 +89,7 @@ impl Task {
             timeout: command.timeout,
             cpu_baseline: options.cpu_baseline,
             with_entrypoint: command.with_entrypoint,
+            mounts: options.mounts.iter().map(|mount| to_bytes(&mount.path)).collect(),
         }
     }
 
@@ -99,6 +103,9 @@ impl Task {
         (options.start_timeout, options.pids, options.cpu_time, options.strict_jail) =
             (Some(timeout), pids, cpu_time, strict_jail);
         let text = |bytes: &Bytes| OsString::from(OsStr::from_bytes(bytes));
+        for (index, path) in self.mounts.iter().enumerate() {
+            options = options.mount(Mount::file_name(index), text(path));
+        }
         let command = Command {
             argv: self.argv.iter().map(text).collect(),
             env: self.env.iter().map(|(name, value)| (text(name), text(value))).collect(),

@@ -8,12 +8,12 @@ use std::io::Read;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use cinderbox_snapshot::{Error as Damage, IMAGE_FILE, Manifest, PAGE, STATE_FILE, Shape, Snapshot};
+use cinderbox_snapshot::{Error as Damage, IMAGE_FILE, Manifest, Mount, PAGE, STATE_FILE, Shape, Snapshot};
 
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::staging::Staging;
 use crate::store::{
-    Store, archive, check_name, create_folder, entries, image, installed, link, setup, snapshots, staging,
+    Store, archive, check_name, create_folder, entries, image, installed, link, mounts, setup, snapshots, staging,
 };
 use crate::types::{DEFAULT_IMAGE, Options};
 use crate::vm::Boot;
@@ -39,24 +39,23 @@ impl Shown {
             return staging::replace::read_whole(&snapshots::folder(store, name)?, || {
                 let (folder, Snapshot { manifest, .. }) = snapshots::open(store, name)?;
                 options.check_fits(name, &manifest)?;
+                mounts::attach_to(store, &options.mounts, name, &manifest)?;
                 let shown = Self::new(store, manifest.shape, None)?;
+                shown.add_mounts(store, options)?;
                 shown.add_snapshot(&folder, &manifest, &Path::new("snapshots").join(name))?;
                 Ok(shown)
             });
         }
         let shape = options.shape()?;
+        mounts::attach(store, &options.mounts, &[])?;
         installed::adopt(store, options)?;
         store.open_kernel(options.kernel.as_deref())?;
         Boot::verify_programs(store, options)?;
         let folder = image::find_or_pull(store, options)?;
         let shown = Self::new(store, shape, Some(folder.clone()))?;
         shown.add(&options.kernel.clone().unwrap_or_else(|| store.kernel()), "kernel/vmlinux".as_ref())?;
-        for name in [IMAGE_FILE, image::INFO_FILE] {
-            shown.add(&folder.join(name), &Path::new(IMAGE_FOLDER).join(name))?;
-        }
-        let tag = image::tag(&Store::at(&shown.store)?, DEFAULT_IMAGE);
-        create_folder(tag.parent().unwrap_or(&tag))?;
-        symlink(Path::new("..").join(IMAGE_FOLDER), &tag).on("create", &tag)?;
+        shown.add_image(&folder, IMAGE_FOLDER.as_ref(), DEFAULT_IMAGE)?;
+        shown.add_mounts(store, options)?;
 
         for template in entries(&folder.join("templates"))? {
             let name = template.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX));
@@ -75,6 +74,23 @@ impl Shown {
         let staging = Staging::new(store)?;
         let root = fs::canonicalize(staging.path()).on("find", &staging.path())?;
         Ok(Self { shape, links: root.join("links"), store: root.join("store"), image, _staging: staging })
+    }
+
+    fn add_image(&self, folder: &Path, place: &Path, name: &str) -> Result<()> {
+        for file in [IMAGE_FILE, image::INFO_FILE] {
+            self.add(&folder.join(file), &place.join(file))?;
+        }
+        let tag = image::tag(&Store::at(&self.store)?, name);
+        create_folder(tag.parent().unwrap_or(&tag))?;
+        symlink(Path::new("..").join(place), &tag).on("create", &tag)
+    }
+
+    fn add_mounts(&self, store: &Store, options: &Options) -> Result<()> {
+        for (index, mount) in options.mounts.iter().enumerate() {
+            let name = Mount::file_name(index);
+            self.add_image(&image::find(store, &mount.image)?, &Path::new("images").join(&name), &name)?;
+        }
+        Ok(())
     }
 
     fn add_snapshot(&self, folder: &Path, manifest: &Manifest, place: &Path) -> Result<()> {

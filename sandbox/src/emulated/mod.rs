@@ -55,6 +55,8 @@ pub fn check(options: &Options, command: &Command) -> Result<()> {
         (!grants.ports.is_empty(), "--publish"),
         (grants.workspace.is_some(), "--workspace"),
         (options.apply, "--apply"),
+        (!options.inputs.is_empty(), "--in"),
+        (!options.outputs.is_empty(), "--out"),
         (options.audit.is_some(), "--audit"),
         (options.trace, "--trace"),
         (command.terminal.is_some(), "--tty"),

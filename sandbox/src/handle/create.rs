@@ -4,12 +4,12 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE};
+use cinderbox_snapshot::{IMAGE_FILE, Mount, STATE_FILE};
 use cinderbox_vmm::control;
 
 use super::{Sandbox, audited, origin, spawn};
 use crate::audit::Log;
-use crate::base::{Error, ErrorKind, Result, now, random, random_name, to_bytes};
+use crate::base::{Context, Error, ErrorKind, Result, now, random, random_name, to_bytes};
 use crate::instance::{Resolved, Resolver};
 use crate::network::egress::Egress;
 use crate::network::variables;
@@ -104,6 +104,10 @@ impl Draft<'_> {
             NamedWorkspace::inherit(&folder, &staging.path())?;
         }
         names.iter().try_for_each(|name: &String| link(&folder, &staging.path(), name))?;
+        let mounts = source.mounts();
+        for (index, new) in (source.machine().1.mounts().len()..).zip(source.new_mounts()) {
+            std::fs::hard_link(&new.source, staging.path().join(Mount::file_name(index))).on("link", &new.source)?;
+        }
         origin::keep(&source, &folder, &staging.path(), terms.workspace.is_some())?;
         let (shape, guest) = source.machine();
         let record = Record {
@@ -116,6 +120,7 @@ impl Draft<'_> {
             terms,
             id: u64::from_le_bytes(random()),
             cpu_baseline: guest.cpu_baseline,
+            mounts: (!mounts.is_empty()).then_some(mounts),
         };
         Folder(staging.path()).write_record(&record)?;
 

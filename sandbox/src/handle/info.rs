@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Sandbox;
 use crate::base::{one_line, printable};
-use crate::types::{GrantsInfo, Jail, Usage, optional_milliseconds};
+use crate::types::{GrantsInfo, Jail, Mount, Usage, optional_milliseconds};
 
 /// A named sandbox at one moment. As JSON, this is what `cinderbox inspect` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -22,6 +22,8 @@ pub struct SandboxInfo {
     pub host: String,
     /// The name of the image that its guest booted from.
     pub image: String,
+    /// The images that it has mounted, by the names that they had then.
+    pub mounts: Vec<Mount>,
     /// The snapshot that it was restored from.
     pub snapshot: Option<String>,
     /// The sandbox that it was forked from.
@@ -100,6 +102,7 @@ impl Sandbox {
             reason: (state == SandboxState::Dead).then_some(reason),
             host: printable(record.host.name.as_bytes()),
             image: one_line(&record.image.name),
+            mounts: record.mounts.iter().flatten().map(Mount::describe).collect(),
             snapshot: record.snapshot.clone(),
             parent: record.parent.clone(),
             cpus: record.shape.cpus,

@@ -6,6 +6,7 @@
 
 pub mod layers;
 mod learn;
+mod mounts;
 mod resolve;
 mod run;
 mod teardown;
@@ -23,7 +24,7 @@ use cinderbox_vmm::control::Paging;
 
 pub use self::resolve::{Resolved, Resolver};
 use crate::agent::{Connection, Notice, Process, Transport, wake_request};
-use crate::audit::{Audit, Granted, Invocation, Lineage, Reason, StartEvent, Text};
+use crate::audit::{Audit, Granted, Invocation, Lineage, List, Reason, StartEvent, Text};
 use crate::base::{Error, ErrorKind, Result};
 use crate::network::{DRAIN_TIME, Gateway};
 use crate::store::Store;
@@ -81,6 +82,8 @@ pub struct Instance {
 impl Instance {
     /// Brings a guest to the point where it can be woken, over the connection that is returned with it.
     pub fn start(store: &Store, kvm: &File, source: Source, spec: Spec<'_>) -> Result<(Arc<Self>, Connection)> {
+        mounts::check_workspace(&source, spec.workspace.is_some())?;
+        let new_mounts = mounts::to_make(&source);
         let vm = Arc::new(Vm::launch(store, kvm, source, spec.paging, spec.limits, spec.diagnostics)?);
         if spec.grants.wants_network() && vm.guest.protocol < NETWORK_VERSION {
             let remedy = "grant it no host, secret or port, or make it again with this version of cinderbox";
@@ -94,6 +97,8 @@ impl Instance {
         if let (Some(audit), Some(lineage)) = (&audit, lineage) {
             audit.start(describe(&vm, &gateway, lineage), Connection::open(vm.clone())?)?;
         }
+        let mut connection = Connection::new(socket, vm.clone());
+        mounts::make(new_mounts, &mut connection)?;
         let mut workspace = None;
         if let Some(WorkspaceSpec { root, owner, search_path, git, folder, is_inherited, updates }) = spec.workspace {
             if let Some(audit) = &audit {
@@ -109,7 +114,6 @@ impl Instance {
         let waiting = Arc::clone(&gateway);
         vm.monitor.on_network_knock(!gateway.ports().is_empty(), move |dialler| waiting.start(dialler));
 
-        let connection = Connection::new(socket, vm.clone());
         let (hostname, outlives_commands) = (spec.name.unwrap_or(HOSTNAME).into(), spec.outlives_commands);
         let trust = spec.ca_pem.map(|pem| protocol::Granted { ca_pem: Some(pem.as_bytes().to_vec().into()) });
         let instance = Self { vm, gateway, audit, workspace, running_since, hostname, outlives_commands, trust };
@@ -191,6 +195,7 @@ fn describe(vm: &Vm, gateway: &Gateway, lineage: Lineage) -> StartEvent {
     let limits = vm.monitor.limits();
     StartEvent {
         image: Text::new(&vm.guest.image.name),
+        mounts: List::of_mounts(vm.guest.mounts()),
         lineage,
         start: vm.origin,
         cpus: vm.shape.cpus,

@@ -7,7 +7,7 @@ use cinderbox_snapshot::{Layer, Shape, Snapshot};
 
 use super::template::Template;
 use crate::base::{Error, ErrorKind, Result};
-use crate::store::{Store, image, installed, snapshots};
+use crate::store::{Store, image, installed, mounts, snapshots};
 use crate::types::Options;
 use crate::vm::{Boot, Source, host};
 
@@ -40,19 +40,22 @@ impl<'a> Resolver<'a> {
             let (folder, snapshot) = snapshots::open(store, name)?;
             options.check_fits(name, &snapshot.manifest)?;
             self.tried = Some(snapshot.manifest.layers.clone());
-            return Ok(Resolved { kvm: host::open_kvm(false)?, folder, source: Source::Restore(snapshot.into()) });
+            let mounts = mounts::attach_to(store, &options.mounts, name, &snapshot.manifest)?;
+            let source = Source::Restore(snapshot.into()).with_new_mounts(mounts);
+            return Ok(Resolved { kvm: host::open_kvm(false)?, folder, source });
         }
         let shape = options.shape()?;
+        let mounts = mounts::attach(store, &options.mounts, &[])?;
         let kvm = host::open_kvm(options.kernel.is_some())?;
         if options.cold {
             installed::adopt(store, options)?;
             let folder = image::find_or_pull(store, options)?;
-            let source = Source::Boot(Boot::open(store, &folder, shape, options)?);
+            let source = Source::Boot(Boot::open(store, &folder, shape, options)?).with_new_mounts(mounts);
             return Ok(Resolved { kvm, folder, source });
         }
         let (folder, snapshot) = self.template(&kvm, shape)?;
         self.tried = Some(snapshot.manifest.layers.clone());
-        Ok(Resolved { kvm, folder, source: Source::Restore(snapshot.into()) })
+        Ok(Resolved { kvm, folder, source: Source::Restore(snapshot.into()).with_new_mounts(mounts) })
     }
 
     /// Returns `error`, with its context, unless a new template or a snapshot's replacement may mend it.

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cinderbox_protocol::Request;
-use cinderbox_snapshot::{FORMAT_VERSION, IMAGE_FILE, Manifest, STATE_FILE, Shape, Snapshot, WorkingSet};
+use cinderbox_snapshot::{FORMAT_VERSION, IMAGE_FILE, Manifest, Mount, STATE_FILE, Shape, Snapshot, WorkingSet};
 
 use super::{Instance, Spec};
 use crate::agent::{Connection, Process};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::network::egress::Ca;
 use crate::store::embedded::INITRAMFS;
+use crate::store::mounts::Attachment;
 use crate::store::staging::Staging;
 use crate::store::{Store, create_folder, entries, image, link, open_lock, page_cache, staging};
 use crate::types::{Command, Ending, Limits, Options};
@@ -39,6 +40,9 @@ pub struct Template<'a> {
     image_folder: PathBuf,
     /// Starts with secrets have a template of their own, because adding a CA to the guest's files takes milliseconds.
     ca: Option<Ca>,
+    /// Finding a new disk takes a guest milliseconds, so starts with mounts have a template with as many empty disks.
+    /// It knows nothing of their images: it keeps none alive, has none of their pages, and serves them all.
+    disks: u8,
     pub folder: PathBuf,
 }
 
@@ -57,9 +61,11 @@ impl<'a> Template<'a> {
         options.cpu_baseline.hash(&mut hasher);
         let ca = (!options.grants.secrets.is_empty()).then(|| Ca::open(store)).transpose()?;
         ca.iter().for_each(|ca| ca.pem().hash(&mut hasher));
+        let disks = u8::try_from(options.mounts.len()).unwrap_or(Mount::MAX);
+        disks.hash(&mut hasher);
         let Shape { cpus, memory, disk } = shape;
         let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
-        Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder, ca })
+        Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder, ca, disks })
     }
 
     /// Whoever builds it holds this.
@@ -104,7 +110,8 @@ impl<'a> Template<'a> {
     fn boot_and_save(&self, kvm: &File, folder: &Path) -> Result<(Manifest, Vec<&'static [&'static str]>)> {
         self.options.progress("building the template: booting");
         Boot::verify_programs(self.store, self.options)?;
-        let boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
+        let mut boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
+        boot.empty_disks = self.disks;
         let (instance, connection) = self.start(kvm, Source::Boot(boot))?;
 
         self.options.progress("building the template: warming it");
@@ -135,7 +142,16 @@ impl<'a> Template<'a> {
 
     /// Restores the template in `folder`, runs `argv`, and notes the pages that this touched.
     fn record(&self, kvm: &File, folder: &Path, argv: &[&str]) -> Result<WorkingSet> {
-        let (instance, connection) = self.start(kvm, Source::Restore(Snapshot::open(folder)?.into()))?;
+        let snapshot = Snapshot::open(folder)?;
+        // Its own image takes the place of each mount's.
+        let image = &snapshot.manifest.guest.image;
+        let attach = |index| {
+            let path = format!("/cinderbox-mount-{index}");
+            let mount = Mount { image: image.name.clone(), len: image.len, crc32: image.crc32, path, digest: None };
+            Attachment::open(mount, folder.join(IMAGE_FILE))
+        };
+        let mounts = (0..self.disks).map(attach).collect::<Result<_>>()?;
+        let (instance, connection) = self.start(kvm, Source::Restore(snapshot.into()).with_new_mounts(mounts))?;
         // A real run ends before the agent cleans up, which it does once the process is dropped.
         let (_, _process) = self.warm(&instance, connection, argv)?;
         instance.close_network(false);
@@ -172,7 +188,8 @@ impl<'a> Template<'a> {
 /// The end of a template's name: what this program and the store's kernel, if it is used, put into it.
 fn generation(stores_kernel: Option<&Metadata>) -> String {
     let mut hasher = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true)).hash(&mut hasher);
+    (env!("CARGO_PKG_VERSION"), INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true, Mount::MAX))
+        .hash(&mut hasher);
     stores_kernel.map(|kernel| (kernel.len(), kernel.mtime(), kernel.mtime_nsec())).hash(&mut hasher);
     format!("{:016x}", hasher.finish())
 }

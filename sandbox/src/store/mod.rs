@@ -9,6 +9,7 @@ mod health;
 pub mod image;
 pub mod installed;
 mod kernel;
+pub mod mounts;
 pub mod page_cache;
 pub mod registry;
 pub mod sealed;

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use cinderbox_snapshot::{Manifest, PAGE, Snapshot};
+use cinderbox_snapshot::{ARCHITECTURE, Manifest, PAGE, Snapshot};
 use serde::Serialize;
 
 use super::{Store, check_name, staging, working_sets};
 use crate::base::{Context, Error, ErrorKind, Result, one_line};
 use crate::store::staging::Staging;
+use crate::types::Mount;
 
 /// A snapshot in the store. As JSON, this is what `cinderbox snapshot inspect` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -17,6 +18,12 @@ pub struct SnapshotInfo {
     pub name: String,
     /// The name of the image that its guest booted from.
     pub image: String,
+    /// The images that its guest has mounted, by the names that they had then.
+    pub mounts: Vec<Mount>,
+    /// The version of its format.
+    pub format: u32,
+    /// That of its guest, such as `x86_64`.
+    pub architecture: String,
     /// How many vCPUs it has.
     pub cpus: u8,
     /// Such as `x86-64-v3`.
@@ -29,7 +36,7 @@ pub struct SnapshotInfo {
     pub saved_at: u64,
     /// What its save or import added to the store, the image aside.
     pub added_bytes: u64,
-    /// The size of all its layers, which other snapshots may share. The image is not counted.
+    /// The size of all its layers, which other snapshots may share. The image and the mounts are not counted.
     pub total_bytes: u64,
     /// How many files hold its pages.
     pub layers: usize,
@@ -45,10 +52,15 @@ impl Store {
 
     /// Checks the snapshot's state, and the lengths of its other files.
     pub fn snapshot(&self, name: &str) -> Result<SnapshotInfo> {
-        let Manifest { shape, layers, memory, disk, guest, saved_at, added_pages, .. } = open(self, name)?.1.manifest;
+        let manifest = open(self, name)?.1.manifest;
+        let format = manifest.format();
+        let Manifest { shape, layers, memory, disk, guest, saved_at, added_pages, architecture, .. } = manifest;
         Ok(SnapshotInfo {
             name: name.into(),
             image: one_line(&guest.image.name),
+            mounts: guest.mounts().iter().map(Mount::describe).collect(),
+            format,
+            architecture: architecture.unwrap_or_else(|| ARCHITECTURE.into()),
             cpus: shape.cpus,
             cpu_baseline: guest.cpu_baseline.map(|level| level.to_string()),
             memory_bytes: shape.memory,
@@ -61,7 +73,7 @@ impl Store {
         })
     }
 
-    /// Reads all of the snapshot's memory, disk and image, and compares them with their checksums.
+    /// Reads all of the snapshot's memory, disk, image and mounts, and compares them with their checksums.
     pub fn verify_snapshot(&self, name: &str) -> Result<()> {
         open(self, name)?.1.verify().map_err(|error| refusal(name, error.into()))
     }

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use cinderbox_snapshot::{IMAGE_FILE, STATE_FILE, Snapshot, WorkingSet};
+use cinderbox_snapshot::{IMAGE_FILE, Mount, STATE_FILE, Snapshot, WorkingSet};
 use cinderbox_vmm::control::{self, Paging};
 use rustix::process::{Resource, Rlimit};
 
@@ -29,6 +29,7 @@ use self::wire::{Answer, Plan, Record, Status};
 use crate::audit::{Audit, Lineage, Log, Reason};
 use crate::base::{Context, Error, ErrorKind, Result, lock, path_from_bytes};
 use crate::instance::{Instance, Spec, WorkspaceSpec};
+use crate::store::mounts::Attachment;
 use crate::store::{Store, staging};
 use crate::types::{Diagnostics, GrantsInfo, Report};
 use crate::vm::{Boot, Source};
@@ -90,14 +91,27 @@ impl Supervisor {
         let (kvm, _staging_lock) = (next_file()?, next_file()?);
         let store = Store::at(path_from_bytes(&plan.store))?;
         let staged = Folder(path_from_bytes(&plan.staging).into());
-        let Record { shape, snapshot, parent, terms, .. } = staged.record().on("read", &staged.0)?;
+        let Record { shape, snapshot, parent, terms, mounts, .. } = staged.record().on("read", &staged.0)?;
         let source = match plan.boot.clone() {
             Some(guest) => {
                 let image = File::open(staged.0.join(IMAGE_FILE)).on("open the image in", &staged.0)?;
-                Source::Boot(Box::new(Boot { shape, kernel: next_file()?, image, guest, for_template: false }))
+                Source::Boot(Box::new(Boot {
+                    shape,
+                    kernel: next_file()?,
+                    image,
+                    guest,
+                    for_template: false,
+                    can_be_saved: true,
+                    mounts: Vec::new(),
+                    empty_disks: 0,
+                }))
             }
             None => Source::Restore(Snapshot::open(&staged.0)?.into()),
         };
+        let new_mounts = mounts.into_iter().flatten().enumerate().skip(source.machine().1.mounts().len());
+        let new_mounts =
+            new_mounts.map(|(index, mount)| Attachment::open(mount, staged.0.join(Mount::file_name(index))));
+        let source = source.with_new_mounts(new_mounts.collect::<Result<_>>()?);
         // The guest may stay idle, so it gets no private page before it writes to one.
         let read = source.machine().1.working_sets.first().map(|set| set.read.clone()).unwrap_or_default();
         let (lock, listener) = staged.occupy().on("write to", &staged.0)?;

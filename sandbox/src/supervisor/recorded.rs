@@ -106,6 +106,7 @@ fn the_record_is_as_recorded() {
         terms,
         id: u64::MAX,
         cpu_baseline: Some(CpuBaseline::V3),
+        mounts: None,
     };
     check("record", record);
 }
@@ -142,6 +143,7 @@ fn the_plan_is_as_recorded() {
         name: "name".into(),
         boot: Some(Guest {
             has_workspace: None,
+            mounts: None,
             image: image(),
             protocol: 2,
             working_sets: Vec::new(),

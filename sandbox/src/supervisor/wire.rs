@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use cinderbox_protocol::Bytes;
-use cinderbox_snapshot::{CpuBaseline, Guest, Image, Shape};
+use cinderbox_snapshot::{CpuBaseline, Guest, Image, Mount, Shape};
 use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 
@@ -45,6 +45,9 @@ pub struct Record {
     pub id: u64,
     #[n(8)]
     pub cpu_baseline: Option<CpuBaseline>,
+    /// Its snapshot's, and then its own. Its folder has a link to each one's image.
+    #[n(9)]
+    pub mounts: Option<Vec<Mount>>,
 }
 
 /// What a sandbox's forks inherit, and its snapshots do not.
@@ -278,6 +281,7 @@ impl Record {
             terms: Terms::default(),
             id: 0,
             cpu_baseline: None,
+            mounts: None,
         }
     }
 

@@ -88,7 +88,7 @@ pub fn settle(socket: UnixStream) -> bool {
 
 /// The guest kernel's command line, less the devices, which each monitor names for itself.
 pub fn command_line(for_template: bool) -> String {
-    vm::command_line(for_template, true).replace(&cinderbox_vmm::device_arguments(), "")
+    vm::command_line(for_template, true, 0).replace(&cinderbox_vmm::device_arguments(0), "")
 }
 
 /// What a template runs before it is left alone for [`SETTLING_TIME`] and saved.

@@ -56,7 +56,7 @@ pub struct Options {
     pub apply: bool,
     /// Bring the workspace that the snapshot has up to date, and keep what is ignored in it, instead of replacing it.
     pub update_workspace: bool,
-    /// Stored images to attach read-only, at most eight.
+    /// Stored images to attach read-only. With those that the snapshot has, there may be eight.
     pub mounts: Vec<Mount>,
     /// What [`Store::run`](crate::Store::run) copies into the guest before its command.
     pub inputs: Vec<Transfer>,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cinderbox_snapshot::CpuBaseline;
 
-use super::{Command, Options, Port, Rule, Secret, Settings, TerminalSize};
+use super::{Command, Mount, Options, Port, Rule, Secret, Settings, TerminalSize};
 
 impl Options {
     /// Sets [`image`](field@Self::image).
@@ -31,6 +31,13 @@ impl Options {
     #[must_use]
     pub fn cold(self, cold: bool) -> Self {
         Self { cold, ..self }
+    }
+
+    /// Adds to [`mounts`](field@Self::mounts).
+    #[must_use]
+    pub fn mount(mut self, image: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.mounts.push(Mount { image: image.into(), path: path.into() });
+        self
     }
 
     /// Sets [`no_learning`](field@Self::no_learning).

@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
-use cinderbox_snapshot::{Guest, IMAGE_FILE, Shape};
+use cinderbox_snapshot::{Guest, IMAGE_FILE, Mount, Shape};
 
 use crate::base::{Context, Error, ErrorKind, Result};
+use crate::store::mounts::Attachment;
 use crate::store::{Store, embedded, image};
 use crate::types::Options;
 
@@ -33,6 +34,11 @@ pub struct Boot {
     pub image: File,
     pub guest: Guest,
     pub for_template: bool,
+    /// Whether it may become a snapshot, and so needs every slot for mounts. Each costs the boot a little.
+    pub can_be_saved: bool,
+    pub mounts: Vec<Attachment>,
+    /// Disks after those of the mounts, with no size. A restore has to give each an image.
+    pub empty_disks: u8,
 }
 
 impl Boot {
@@ -52,8 +58,24 @@ impl Boot {
             working_sets: Vec::new(),
             cpu_baseline: options.cpu_baseline,
             has_workspace: Some(false),
+            mounts: None,
         };
-        Ok(Box::new(Self { shape, kernel, image, guest, for_template: !options.cold }))
+        let (for_template, can_be_saved) = (!options.cold, !options.cold);
+        Ok(Box::new(Self {
+            shape,
+            kernel,
+            image,
+            guest,
+            for_template,
+            can_be_saved,
+            mounts: Vec::new(),
+            empty_disks: 0,
+        }))
+    }
+
+    /// How many slots for mounts its kernel is told of.
+    pub fn mount_slots(&self) -> u8 {
+        if self.can_be_saved { Mount::MAX } else { super::count(&self.mounts) + self.empty_disks }
     }
 
     /// Checks the kernel and the agent, for a guest that may be saved. No snapshot could show their damage later.
@@ -64,8 +86,8 @@ impl Boot {
 }
 
 /// With one vCPU the kernel patches out its lock prefixes, which is worth the time only if a template keeps them.
-pub fn command_line(for_template: bool, quiet: bool) -> String {
-    let devices = cinderbox_vmm::device_arguments();
+pub fn command_line(for_template: bool, quiet: bool, mount_slots: u8) -> String {
+    let devices = cinderbox_vmm::device_arguments(mount_slots);
     let mut words = [KERNEL_ARGUMENTS, &[&devices]].concat();
     words.extend((!for_template).then_some("noreplace-smp"));
     words.extend(quiet.then_some("quiet"));

@@ -5,6 +5,7 @@ pub mod host;
 pub mod jail;
 mod monitor;
 mod save;
+mod source;
 
 use std::fs::File;
 use std::io;
@@ -20,26 +21,12 @@ use cinderbox_vmm::jail::Terms;
 pub use self::boot::{Boot, command_line};
 use self::monitor::Monitor;
 use self::save::Chain;
+pub use self::source::{Restore, Source};
 use crate::agent::Transport;
-use crate::base::{Error, Result};
+use crate::base::{Context, Error, Result};
 use crate::store::Store;
 use crate::store::embedded::INITRAMFS;
 use crate::types::{Diagnostics, Limits, Origin};
-
-/// What a guest starts from.
-pub enum Source {
-    Boot(Box<Boot>),
-    Restore(Box<Snapshot>),
-}
-
-impl Source {
-    pub fn machine(&self) -> (Shape, &Guest) {
-        match self {
-            Self::Boot(boot) => (boot.shape, &boot.guest),
-            Self::Restore(snapshot) => (snapshot.manifest.shape, &snapshot.manifest.guest),
-        }
-    }
-}
 
 /// A guest and its monitor. Dropping it kills both.
 pub struct Vm {
@@ -63,29 +50,37 @@ impl Vm {
         diagnostics: Diagnostics,
     ) -> Result<Self> {
         let scratch = store.scratch_file()?;
-        let (shape, &Guest { cpu_baseline, .. }) = source.machine();
-        let spawn = |origin: control::Origin, image: &File, more: Vec<&File>| {
-            let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(more).map(AsFd::as_fd).collect();
+        let (shape, saved) = source.machine();
+        let (cpu_baseline, saved_mounts, mounts) = (saved.cpu_baseline, count(saved.mounts()), source.mounts());
+        let spawn = |origin: control::Origin, image: &File, disks: Vec<&File>, more: Vec<&File>| {
+            let mounts = count(&disks);
+            let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(disks).chain(more).map(AsFd::as_fd).collect();
             let jail = Terms { strict: limits.strict_jail, cpu_time: limits.cpu_time };
-            let launch = Command::Launch(Launch { shape, origin, jail, measure: diagnostics.trace, cpu_baseline });
-            Monitor::spawn(Some(store), &launch, &files, limits, diagnostics.console)
+            let launch = Launch { shape, origin, jail, measure: diagnostics.trace, cpu_baseline, mounts };
+            Monitor::spawn(Some(store), &Command::Launch(launch), &files, limits, diagnostics.console)
         };
-        match source {
+        let (monitor, guest, origin, base) = match source {
             Source::Boot(boot) => {
-                let Boot { kernel, image, guest, for_template, .. } = *boot;
-                let command_line = command_line(for_template, !diagnostics.console);
-                let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc() };
-                let monitor = spawn(origin, &image, vec![&kernel, &INITRAMFS.open(store)?])?;
-                Ok(Self { monitor, shape, guest, origin: Origin::Booted, store: store.clone(), base: Mutex::default() })
+                let mount_slots = boot.mount_slots();
+                let command_line = command_line(boot.for_template, !diagnostics.console, mount_slots);
+                let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc(), mount_slots };
+                let empty = (0..boot.empty_disks).map(|_| File::open("/dev/null").to("open /dev/null"));
+                let empty = empty.collect::<Result<Vec<_>>>()?;
+                let disks = boot.mounts.iter().map(|it| &it.file).chain(&empty).collect();
+                let monitor = spawn(origin, &boot.image, disks, vec![&boot.kernel, &INITRAMFS.open(store)?])?;
+                (monitor, boot.guest, Origin::Booted, Chain::default())
             }
-            Source::Restore(snapshot) => {
-                let Snapshot { manifest: Manifest { machine, guest, .. }, contents, image } = *snapshot;
-                let origin = control::Origin::Restore { base: Base::of(&contents), machine, paging };
-                let monitor = spawn(origin, &image, contents.files().collect())?;
-                let base = Mutex::new(Chain::new(contents));
-                Ok(Self { monitor, shape, guest, origin: Origin::Restored, store: store.clone(), base })
+            Source::Restore(restore) => {
+                let Restore { snapshot, new_mounts } = *restore;
+                let Snapshot { manifest: Manifest { machine, guest, .. }, contents, image, mounts } = snapshot;
+                let origin = control::Origin::Restore { base: Base::of(&contents), machine, paging, saved_mounts };
+                let disks = mounts.iter().chain(new_mounts.iter().map(|it| &it.file)).collect();
+                let monitor = spawn(origin, &image, disks, contents.files().collect())?;
+                (monitor, guest, Origin::Restored, Chain::new(contents))
             }
-        }
+        };
+        let guest = Guest { mounts: (!mounts.is_empty()).then_some(mounts), ..guest };
+        Ok(Self { monitor, shape, guest, origin, store: store.clone(), base: Mutex::new(base) })
     }
 
     /// Waits until the agent can take requests. Returns the first socket to it, and when the guest began to run.
@@ -100,6 +95,10 @@ impl Vm {
         self.monitor.wait(|state| state.ready.then_some(()))?;
         Ok((self.open_socket()?, running))
     }
+}
+
+fn count<T>(mounts: &[T]) -> u8 {
+    u8::try_from(mounts.len()).expect("a guest has at most eight mounts")
 }
 
 impl Transport for Vm {

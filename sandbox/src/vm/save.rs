@@ -8,7 +8,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cinderbox_snapshot::{
-    Caps, Contents, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes, split_at_huge_pages,
+    ARCHITECTURE, Caps, Contents, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes,
+    split_at_huge_pages,
 };
 use cinderbox_vmm::control::{Base, Command, Event};
 use minicbor::bytes::ByteVec;
@@ -167,7 +168,8 @@ impl Vm {
         let (shape, guest, saved_at) = (self.shape, self.guest.clone(), now().as_secs());
         let layers = base.layers();
         let added_pages = layers.iter().filter(|layer| !earlier_layers.contains(layer)).map(|layer| layer.pages).sum();
-        Ok(Manifest { shape, layers, memory, disk, machine, guest, saved_at, added_pages })
+        let architecture = Some(ARCHITECTURE.into());
+        Ok(Manifest { shape, layers, memory, disk, machine, guest, saved_at, added_pages, architecture })
     }
 
     /// Lays the latest capture out for the fastest restore, which takes a copy of all of it.

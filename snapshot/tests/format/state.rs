@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use cinderbox_snapshot::machine::{CpuModel, DEVICE_LAYOUT, Machine, Transport};
-use cinderbox_snapshot::{Error, Guest, Image, Layer, LayerId, Manifest, Runs, Table, WorkingSet};
+use cinderbox_snapshot::{Error, Guest, Image, Layer, LayerId, Manifest, Mount, Runs, Table, WorkingSet};
 use proptest::prelude::*;
 
 use crate::tables::forged;
@@ -27,9 +27,17 @@ pub fn manifest() -> Manifest {
         memory: forged(&[[1, 2, 7, 3]]),
         disk: Table::default(),
         machine: vec![0xaa].into(),
-        guest: Guest { image, protocol: 1, working_sets: vec![set], cpu_baseline: None, has_workspace: None },
+        guest: Guest {
+            image,
+            protocol: 1,
+            working_sets: vec![set],
+            cpu_baseline: None,
+            has_workspace: None,
+            mounts: None,
+        },
         saved_at: 10,
         added_pages: 11,
+        architecture: None,
     }
 }
 
@@ -59,6 +67,46 @@ fn format_1_is_written_and_read_as_documented() {
     assert_eq!(Manifest::from_bytes(&sealed(1, BODY)).unwrap(), manifest());
 }
 
+fn with_mounts(count: usize) -> Manifest {
+    let mut manifest = Manifest { architecture: Some("x86_64".into()), ..manifest() };
+    let mount = Mount { image: "d".into(), len: 12, crc32: 13, path: "/d".into(), digest: Some("s".into()) };
+    manifest.guest.mounts = Some(vec![mount; count]);
+    manifest
+}
+
+/// The CBOR of [`with_mounts`], for one mount.
+const BODY_2: &[u8] = b"\x89\
+    \x83\x01\x1a\x04\0\0\0\x1a\x01\0\0\0\
+    \x81\x83\x07\x09\x08\
+    \x81\x84\x01\x02\x07\x03\
+    \x80\
+    \x41\xaa\
+    \x86\x87\x61i\x05\x06\x81\x63A=b\x61u\x61/\x81\x61c\x01\x81\x83\x61p\
+    \x48\x01\0\0\0\x02\0\0\0\x48\x03\0\0\0\x04\0\0\0\
+    \xf6\xf6\x81\x85\x61d\x0c\x0d\x62/d\x61s\
+    \x0a\x0b\x66x86_64";
+
+#[test]
+fn format_2_is_written_and_read_as_documented() {
+    assert_eq!(with_mounts(1).to_bytes(), sealed(2, BODY_2));
+    assert_eq!(Manifest::from_bytes(&sealed(2, BODY_2)).unwrap(), with_mounts(1));
+}
+
+#[test]
+fn format_2_must_name_this_architecture() {
+    let foreign = Manifest { architecture: Some("aarch64".into()), ..manifest() };
+    assert!(matches!(error(&foreign.to_bytes()), Error::Architecture(name) if name == "aarch64"));
+    assert!(matches!(error(&sealed(2, BODY)), Error::Malformed(_)));
+}
+
+#[test]
+fn format_2_has_up_to_eight_mounts_and_format_1_none() {
+    Manifest::from_bytes(&with_mounts(8).to_bytes()).unwrap();
+    for bytes in [with_mounts(9).to_bytes(), sealed(1, BODY_2)] {
+        assert!(matches!(error(&bytes), Error::Malformed(_)));
+    }
+}
+
 #[test]
 fn a_field_added_at_the_end_is_ignored() {
     assert_eq!(Manifest::from_bytes(&sealed(1, &[b"\x89", &BODY[1..], b"\x63new"].concat())).unwrap(), manifest());
@@ -86,7 +134,7 @@ fn another_kind_of_file_is_foreign() {
 
 #[test]
 fn a_later_version_is_too_new_whatever_follows() {
-    assert!(matches!(error(&sealed(2, b"not CBOR")[..22]), Error::TooNew(2)));
+    assert!(matches!(error(&sealed(3, b"not CBOR")[..22]), Error::TooNew(3)));
 }
 
 #[test]
@@ -150,7 +198,7 @@ fn cbor_that_claims_an_endless_list_or_nests_deeply_is_malformed() {
 }
 
 #[test]
-fn machine_state_is_read_only_with_this_device_layout() {
+fn machine_state_is_read_only_with_a_known_layout_and_its_devices() {
     let transport = Transport {
         status: 1,
         driver_features: 2,
@@ -167,12 +215,16 @@ fn machine_state_is_read_only_with_this_device_layout() {
         irqchips: [1, 2, 3].map(|byte| vec![byte].into()),
         clock_ns: 4,
         serial: [5; 9],
-        transports: std::array::repeat(transport),
+        transports: vec![transport.clone(); 3],
         vsock: Default::default(),
     };
     assert_eq!(Machine::from_bytes(&machine.to_bytes()).unwrap(), machine);
-    let other = Machine { device_layout: DEVICE_LAYOUT + 1, ..machine };
-    assert!(matches!(Machine::from_bytes(&other.to_bytes()), Err(Error::Malformed(_))));
+    for (device_layout, devices, is_valid) in
+        [(1, 3, true), (1, 4, false), (2, 2, false), (2, 11, true), (2, 12, false), (3, 3, false)]
+    {
+        let other = Machine { device_layout, transports: vec![transport.clone(); devices], ..machine.clone() };
+        assert_eq!(Machine::from_bytes(&other.to_bytes()).is_ok(), is_valid, "{device_layout}, {devices}");
+    }
 }
 
 proptest! {

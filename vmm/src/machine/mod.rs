@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use cinderbox_snapshot::machine::{self as saved, CpuModel};
-use cinderbox_snapshot::{Contents, Runs, Shape, WorkingSet};
+use cinderbox_snapshot::{Contents, Mount, Runs, Shape, WorkingSet};
 use kvm_ioctls::{Kvm, VcpuFd};
 
 pub use self::save::CopyAhead;
@@ -40,12 +40,13 @@ pub struct Machine {
     image: Block<Image>,
     scratch: Block<Scratch>,
     pub vsock: Vsock,
+    mounts: Vec<Block<Image>>,
 }
 
 impl Machine {
     /// Builds the machine that `launch` describes. Its vCPUs run once `Paused` is dropped.
     pub fn new(
-        Launch { shape, origin, cpu_baseline, .. }: Launch,
+        Launch { shape, origin, cpu_baseline, mounts: mount_count, .. }: Launch,
         kvm: &Kvm,
         mut files: impl Iterator<Item = OwnedFd>,
         pagemap: Pagemap,
@@ -53,14 +54,20 @@ impl Machine {
     ) -> Result<(Self, Vcpus, ManuallyDrop<Paused<'static>>)> {
         shape.check().blame(Cause::State, "build the machine")?;
         let (image, private) = (next_file(&mut files)?, next_file(&mut files)?);
+        let mut mounts = Vec::new();
+        for _ in 0..mount_count {
+            mounts.push(Block::new(Image::new(next_file(&mut files)?).host("open a mount")?));
+        }
         let mut memory = Memory::new(shape.memory)?;
         memory.prefer_huge_pages();
 
         let trusts_tsc = matches!(origin, Origin::Boot { trusts_tsc: true, .. });
         let (mut base, mut saved, mut paging, mut command_line) = (Contents::default(), None, None, String::new());
+        let (mut mount_slots, mut new_mounts) = (0, 0..0);
         match origin {
-            Origin::Boot { command_line: line, .. } => command_line = line,
-            Origin::Restore { base: tables, machine, paging: how } => {
+            Origin::Boot { command_line: line, mount_slots: slots, .. } => (command_line, mount_slots) = (line, slots),
+            Origin::Restore { base: tables, machine, paging: how, saved_mounts } => {
+                new_mounts = saved_mounts..mount_count;
                 saved = Some(saved::Machine::from_bytes(&machine).map_err(|error| Cause::State.error(error))?);
                 base = tables.with_files(shape, &mut files).map_err(|error| Cause::State.error(error))?;
                 paging = Some(how);
@@ -76,11 +83,14 @@ impl Machine {
         let transport = |slot: Slot, identity| -> Result<Transport> {
             Ok(Transport::new(identity, vm.interrupt(slot.irq())?, vm.doorbell(slot.address() + QUEUE_NOTIFY)?))
         };
-        let transports = [
+        let mut transports = vec![
             transport(Slot::Image, image.identity())?,
             transport(Slot::Scratch, scratch.identity())?,
             transport(Slot::Vsock, vsock.identity())?,
         ];
+        for (index, mount) in (0..).zip(&mounts) {
+            transports.push(transport(Slot::Mount(index), mount.identity())?);
+        }
         measure::step("devices");
 
         // From Linux 6.18, the first vCPU may have to wait for a grace period that the devices began. It passes here.
@@ -92,7 +102,7 @@ impl Machine {
             memory.stop_fault_around(&base)?;
         } else {
             let (kernel, initramfs) = (next_file(&mut files)?, next_file(&mut files)?);
-            entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line)?;
+            entry = boot::load(memory.guest(), shape, kernel, initramfs, &command_line, mount_slots)?;
             measure::step("load the kernel");
         }
 
@@ -124,12 +134,31 @@ impl Machine {
         measure::step("pre-fault");
 
         let bus = Box::leak(Box::new(Bus { serial: Mutex::new(serial), transports }));
+        new_mounts.for_each(|index| bus.transport(Slot::Mount(index)).announce_new_config());
         let (vcpus, paused) = Vcpus::spawn(vcpus, bus)?;
         Ok((
-            Self { shape, model, vm, memory, base, base_has_sent_blocks: false, pagemap, bus, image, scratch, vsock },
+            Self {
+                shape,
+                model,
+                vm,
+                memory,
+                base,
+                base_has_sent_blocks: false,
+                pagemap,
+                bus,
+                image,
+                scratch,
+                vsock,
+                mounts,
+            },
             vcpus,
             paused,
         ))
+    }
+
+    /// Those that have a device.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        Slot::all(Mount::MAX).take(self.bus.transports.len())
     }
 
     /// Gives a device its turn.
@@ -138,6 +167,7 @@ impl Machine {
             Slot::Image => self.image.serve(queues),
             Slot::Scratch => self.scratch.serve(queues),
             Slot::Vsock => self.vsock.serve(queues),
+            Slot::Mount(index) => self.mounts[usize::from(index)].serve(queues),
         });
         result.map_err(|violation| Cause::Guest.error(format!("device error on {slot:?}: {violation}")))
     }
@@ -162,9 +192,12 @@ fn next_file(files: &mut impl Iterator<Item = OwnedFd>) -> Result<File> {
     files.next().map(File::from).ok_or(std::io::Error::from_raw_os_error(libc::EMFILE)).host("receive a file")
 }
 
-fn restore(vm: &Vm, vcpus: &[VcpuFd], transports: &[Transport; 3], saved: &saved::Machine) -> Result<()> {
+fn restore(vm: &Vm, vcpus: &[VcpuFd], transports: &[Transport], saved: &saved::Machine) -> Result<()> {
     if saved.vcpus.len() != vcpus.len() {
         return Err(Cause::State.error("it holds the wrong number of vCPUs"));
+    }
+    if saved.transports.len() > transports.len() {
+        return Err(Cause::State.error("it has more disks than mounts"));
     }
     // They were read one after another, and none may go back.
     let tsc = saved.vcpus.iter().map(|vcpu| vcpu.tsc).max().unwrap_or(0);

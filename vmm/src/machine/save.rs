@@ -88,7 +88,7 @@ impl Machine {
             vcpus: paused.vcpus.iter().map(|vcpu| cpu::state::save(vcpu, &self.model)).collect::<Result<_>>()?,
             clock_ns: self.vm.clock_ns()?,
             serial: lock(&self.bus.serial).save(),
-            transports: self.bus.transports.each_ref().map(Transport::save),
+            transports: self.bus.transports.iter().map(Transport::save).collect(),
             vsock: self.vsock.save(),
         })
     }

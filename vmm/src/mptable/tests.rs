@@ -10,7 +10,7 @@ fn sum(bytes: &[u8]) -> usize {
 
 /// Follows the pointer and walks the table with the checks that Linux makes, and returns the entries of `kind`.
 fn entries(cpus: u8, kind: u8) -> Vec<Vec<u8>> {
-    let bytes = build(cpus);
+    let bytes = build(cpus, 8);
     assert_eq!((&bytes[..4], bytes[8], bytes[9], bytes[11], sum(&bytes[..16])), (&b"_MP_"[..], 1, 4, 0, 0));
     let table = &bytes[number(&bytes[4..8]) - crate::to_usize(layout::MP_TABLE)..];
     assert_eq!((&table[..4], number(&table[4..6]), table[6], sum(table)), (&b"PCMP"[..], table.len(), 4, 0));
@@ -40,10 +40,10 @@ fn the_io_apic_has_an_id_that_no_vcpu_has() {
 fn every_device_line_goes_to_the_pin_of_its_number() {
     let mut routes: Vec<_> = entries(4, 3).iter().map(|route| (route[5], route[6], route[7])).collect();
     routes.sort_unstable();
-    assert_eq!(routes, [4, 5, 6, 7].map(|line| (line, 4, line)));
+    assert_eq!(routes, (4..16).map(|line| (line, 4, line)).collect::<Vec<_>>());
 }
 
 #[test]
 fn the_largest_table_fits_the_last_kib_of_base_memory() {
-    assert!(layout::MP_TABLE + build(32).len() as u64 <= 640 << 10);
+    assert!(layout::MP_TABLE + build(32, 8).len() as u64 <= 640 << 10);
 }

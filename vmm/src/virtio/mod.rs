@@ -12,5 +12,5 @@ mod vsock;
 pub use block::Block;
 pub use disk::{Disk, Image, Scratch};
 pub use queues::{Queues, Violation};
-pub use transport::{Identity, QUEUE_NOTIFY, Transport};
+pub use transport::{Identity, QUEUE_NOTIFY, Transport, read_empty_slot};
 pub use vsock::{MAX_CONNECTIONS, Vsock};

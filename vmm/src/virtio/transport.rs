@@ -20,10 +20,12 @@ use crate::lock;
 /// The offset of the register to which the guest writes when a queue has work.
 pub const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
+const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const MMIO_VERSION: u32 = 2;
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 
-/// What a device tells the driver about itself. None of it ever changes.
+/// What a device tells the driver about itself. None of it changes while a monitor runs.
 pub struct Identity {
     pub(super) device_id: u32,
     pub(super) features: u64,
@@ -86,8 +88,8 @@ impl Transport {
     fn read_register(&self, offset: u32) -> u32 {
         let registers = || lock(&self.registers);
         match offset {
-            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
-            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
+            VIRTIO_MMIO_VERSION => MMIO_VERSION,
             VIRTIO_MMIO_DEVICE_ID => self.identity.device_id,
             VIRTIO_MMIO_DEVICE_FEATURES => {
                 let halves: [u32; 2] = zerocopy::transmute!(self.identity.features);
@@ -176,6 +178,14 @@ impl Transport {
         Ok(())
     }
 
+    /// Has a driver that knows the device from before a restore read its configuration again.
+    pub fn announce_new_config(&self) {
+        if lock(&self.registers).status & DRIVER_OK != 0 {
+            self.interrupt_status.fetch_or(VIRTIO_MMIO_INT_CONFIG, Ordering::SeqCst);
+            let _ = self.interrupt.write(1);
+        }
+    }
+
     fn ring(&self) {
         let _ = self.doorbell.write(1);
     }
@@ -237,6 +247,15 @@ impl Transport {
         }
         self.ring();
         Ok(())
+    }
+}
+
+/// A slot without a device has the device ID 0, which a driver passes over in silence. It can be probed again later.
+pub fn read_empty_slot(offset: u64, data: &mut [u8]) {
+    match (u32::try_from(offset), data.len()) {
+        (Ok(VIRTIO_MMIO_MAGIC_VALUE), 4) => data.copy_from_slice(&MAGIC.to_le_bytes()),
+        (Ok(VIRTIO_MMIO_VERSION), 4) => data.copy_from_slice(&MMIO_VERSION.to_le_bytes()),
+        _ => data.fill(0),
     }
 }
 

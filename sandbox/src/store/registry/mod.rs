@@ -1,5 +1,7 @@
 //! Snapshots through a registry. Each of a snapshot's files is one blob, so what snapshots share travels once.
 
+mod copies;
+pub mod mounts;
 mod notes;
 mod pull;
 mod push;
@@ -10,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use cinderbox_rootfs::source::Digest;
-use cinderbox_snapshot::{IMAGE_FILE, Manifest, PAGE, Snapshot};
+use cinderbox_snapshot::{IMAGE_FILE, Manifest, Mount, PAGE, Snapshot};
 pub use notes::remove_unused_notes;
 
 use super::{Store, entries};
@@ -23,17 +25,22 @@ struct Part {
     crc32: u32,
 }
 
-/// In the artifact's order.
+/// In the artifact's order. That may end before the mounts.
 fn parts(manifest: &Manifest) -> Vec<Part> {
     let image = Part { name: IMAGE_FILE.into(), len: manifest.guest.image.len, crc32: manifest.guest.image.crc32 };
     let layers =
         manifest.layers.iter().map(|it| Part { name: it.id.file_name(), len: it.pages * PAGE, crc32: it.crc32 });
-    [image].into_iter().chain(layers).collect()
+    [image].into_iter().chain(layers).chain(mount_parts(manifest)).collect()
+}
+
+fn mount_parts(manifest: &Manifest) -> impl Iterator<Item = Part> {
+    let mounts = manifest.guest.mounts().iter().enumerate();
+    mounts.map(|(index, it)| Part { name: Mount::file_name(index), len: it.len, crc32: it.crc32 })
 }
 
 /// In the order of [`parts`].
 fn files(snapshot: &Snapshot) -> impl Iterator<Item = &File> {
-    [&snapshot.image].into_iter().chain(snapshot.contents.files())
+    [&snapshot.image].into_iter().chain(snapshot.contents.files()).chain(&snapshot.mounts)
 }
 
 /// The folders that hold images and layers. Any of them may vanish at any time.

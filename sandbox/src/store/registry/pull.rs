@@ -1,16 +1,16 @@
 //! Pulling: a snapshot is put together out of sight, from the store's own files where it can, and checked whole.
 
 use std::cell::Cell;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use cinderbox_rootfs::source::artifact::{Packed, Repository, Resolved};
 use cinderbox_rootfs::source::{Digest, Reference};
-use cinderbox_snapshot::{Caps, Error as Damage, IMAGE_FILE, Manifest, Snapshot, checksum, read_manifest};
+use cinderbox_snapshot::{Caps, Error as Damage, Manifest, Snapshot, read_manifest};
 
 use super::notes::{Note, artifact_of, note_artifact};
-use super::{Part, Reader, digest_of, files, holders, parts};
+use super::{Part, Reader, copies, digest_of, files, holders, mounts, parts};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::image::{ImageOptions, ImageProgress, Turn};
 use crate::store::staging::Staging;
@@ -18,7 +18,8 @@ use crate::store::{Store, archive, entries, image, link, snapshots, staging};
 
 impl Store {
     /// Stores what [`push_snapshot`](Self::push_snapshot) sent to `reference` as the snapshot `name`, after checking
-    /// all of it. It is not trusted. Files that the store has are shared, and not downloaded.
+    /// all of it. It is not trusted. Files that the store has are shared, and not downloaded. If it was pushed without
+    /// its mounts, the store must have images with the same bytes, under any name.
     ///
     /// If `name` is that very snapshot already, it is only checked, and mended if it is damaged. If it is another, that is an error.
     /// For a digest that this store has pulled or pushed before, and still has, the registry is not asked.
@@ -71,6 +72,8 @@ struct Pull<'a> {
     manifest: Manifest,
     /// The image comes first.
     wanted: Vec<(Part, Packed)>,
+    /// The digests of the mounts, if the artifact has left them out.
+    left_out: Vec<Digest>,
 }
 
 impl<'a> Pull<'a> {
@@ -78,23 +81,25 @@ impl<'a> Pull<'a> {
     fn resolve(store: &'a Store, reference: &Reference, options: &'a ImageOptions) -> Result<Self> {
         let repository = Repository::connect(reference, options.registry_settings())?;
         let Resolved { artifact, state, digest } = repository.resolve()?;
-        let manifest = Manifest::from_bytes(&state)?;
+        let mut manifest = Manifest::from_bytes(&state)?;
         snapshots::check_agent(&manifest)?;
-        let parts = parts(&manifest);
+        let (parts, mut left_out) = (parts(&manifest), mounts::take_digests(&mut manifest)?);
         let malformed = |fault: &str| Err(Damage::Malformed(fault.into()).into());
-        if parts.len() != artifact.files.len() {
+        if parts.len() == artifact.files.len() {
+            left_out.clear();
+        } else if parts.len() != artifact.files.len() + left_out.len() {
             return malformed("its manifest and its state list different layers");
         }
         // The state holds each layer to the size of its machine.
-        if manifest.layers.len() > Caps::SAVED.layers || manifest.guest.image.len > archive::MAX_IMAGE {
-            return malformed("it has more layers than a save leaves, or its image is over 256G");
+        if manifest.layers.len() > Caps::SAVED.layers || archive::has_oversized_image(&manifest) {
+            return malformed("it has more layers than a save leaves, or an image is over 256G");
         }
         let wanted: Vec<_> = parts.into_iter().zip(artifact.files).collect();
         // Zstandard adds less than this to what it cannot shrink.
         if wanted.iter().any(|(part, packed)| packed.blob.size > part.len + part.len / 128 + 1024) {
             return malformed("a blob is larger than the file that it holds");
         }
-        Ok(Self { store, options, repository, digest, manifest, wanted })
+        Ok(Self { store, options, repository, digest, manifest, wanted, left_out })
     }
 
     fn store_as(&self, name: &str, target: &Path) -> Result<()> {
@@ -107,6 +112,7 @@ impl<'a> Pull<'a> {
             return Ok(());
         }
         let staging = Staging::new(self.store)?;
+        mounts::link_from_store(self.store, &self.manifest, &self.left_out, &staging.path())?;
         let notes = self.fill(&staging.path())?;
         self.manifest.write(&staging.path()).on("write to", &staging.path())?;
         let snapshot = Snapshot::open(&staging.path())?;
@@ -142,9 +148,9 @@ impl<'a> Pull<'a> {
     fn check_is(&self, name: &str) -> Result<()> {
         let (_, snapshot) = snapshots::open(self.store, name)?;
         let mut is_same = snapshot.manifest == self.manifest;
-        for (file, (_, packed)) in files(&snapshot).zip(&self.wanted) {
-            is_same =
-                is_same && Note::find_or_compute(self.store, file).to("read the store")?.content == packed.content;
+        let digests = self.wanted.iter().map(|(_, packed)| &packed.content).chain(&self.left_out);
+        for (file, digest) in files(&snapshot).zip(digests) {
+            is_same = is_same && Note::find_or_compute(self.store, file).to("read the store")?.content == *digest;
         }
         if is_same {
             return Ok(());
@@ -153,13 +159,10 @@ impl<'a> Pull<'a> {
         Err(Error::new(ErrorKind::Exists, format!("there is a snapshot {name} already, with other content"), remedy))
     }
 
-    /// Puts the image and the layers into `folder`, and returns a note for each.
+    /// Puts the artifact's files into `folder`, and returns a note for each.
     fn fill(&self, folder: &Path) -> Result<Vec<Note>> {
         let holders = holders(self.store)?;
-        let share = |(part, packed): &(Part, Packed)| {
-            let mut likely = holders.iter().filter_map(|holder| likely_copy(holder, part));
-            likely.find_map(|copy| self.link(&copy, &folder.join(&part.name), part, &packed.content))
-        };
+        let share = |(part, packed): &(Part, Packed)| copies::link(self.store, &holders, part, &packed.content, folder);
         let shared: Vec<_> = self.wanted.iter().map(share).collect();
         let lacking = self.wanted.iter().zip(&shared).filter(|(_, note)| note.is_none());
         let total_bytes = Some(lacking.map(|((_, packed), _)| packed.blob.size).sum());
@@ -179,32 +182,6 @@ impl<'a> Pull<'a> {
         };
         self.wanted.iter().zip(shared).map(|(wanted, note)| note.map_or_else(|| download(wanted), Ok)).collect()
     }
-
-    /// Keeps a link to `copy` if it is whole and has the digest `content`. It is checked through the new link, which
-    /// nobody else can replace.
-    fn link(&self, copy: &Path, to: &Path, part: &Part, content: &Digest) -> Option<Note> {
-        fs::hard_link(copy, to).ok()?;
-        let proven = File::open(to).ok().and_then(|file| {
-            let note = Note::find_or_compute(self.store, &file).ok()?;
-            (note.content == *content && checksum(&file).ok()? == part.crc32).then_some(note)
-        });
-        if proven.is_none() {
-            let _ = fs::remove_file(to);
-        }
-        proven
-    }
-}
-
-/// The file in `holder` that has the length and checksum of `part`, by its records.
-fn likely_copy(holder: &Path, part: &Part) -> Option<PathBuf> {
-    let is_like = |len, crc32| (len, crc32) == (part.len, part.crc32);
-    let name = match read_manifest(holder) {
-        Ok(manifest) => parts(&manifest).into_iter().find(|held| is_like(held.len, held.crc32))?.name,
-        Err(_) => {
-            image::info(holder).ok().filter(|image| is_like(image.len, image.crc32)).map(|_| IMAGE_FILE.into())?
-        }
-    };
-    Some(holder.join(name))
 }
 
 /// Writes no more than the state says, whatever the blob holds.

@@ -9,7 +9,7 @@ use cinderbox_rootfs::source::{Blob, Digest, Reference, registry};
 use cinderbox_snapshot::{Error as Damage, Snapshot, checksum};
 
 use super::notes::{Note, note_artifact};
-use super::{Part, Reader, digest_of, files, parts};
+use super::{Part, Reader, digest_of, files, mounts, parts};
 use crate::base::{Context, Error, Result};
 use crate::store::image::{ImageOptions, ImageProgress};
 use crate::store::{Store, archive, image, snapshots};
@@ -18,7 +18,8 @@ impl Store {
     /// Sends the snapshot `name` and its image to a registry, under a `reference` such as `example.com/team/warm:1`.
     /// Returns the reference by digest. Layers that the repository has are not sent again.
     ///
-    /// Unlike an export, it holds whole layers, with the pages in them that later saves replaced.
+    /// Unlike an export, it holds whole layers, with the pages in them that later saves replaced. Its mounts go
+    /// too if [`ImageOptions::with_mounts`] is set.
     pub fn push_snapshot(&self, name: &str, reference: &str, options: &ImageOptions) -> Result<String> {
         let mut reference = Reference::parse(reference)?;
         if reference.digest.is_some() {
@@ -38,7 +39,7 @@ impl Store {
 
 fn push(store: &Store, snapshot: &Snapshot, reference: &Reference, options: &ImageOptions) -> Result<Digest> {
     let repository = Repository::connect(reference, registry::Settings { push: true, ..options.registry_settings() })?;
-    let (state, mut outgoing) = (snapshot.manifest.to_bytes(), Vec::new());
+    let (state, mut outgoing) = (mounts::with_digests(store, snapshot)?.to_bytes(), Vec::new());
     for bytes in [EMPTY_CONFIG, &state] {
         if !repository.has(&Blob::of(bytes))? {
             let mut file = store.scratch_file()?;
@@ -53,7 +54,11 @@ fn push(store: &Store, snapshot: &Snapshot, reference: &Reference, options: &Ima
         converted.set(converted.get() + len);
         options.report(ImageProgress { converted_bytes: converted.get(), ..ImageProgress::NONE });
     };
-    for (part, file) in parts(&snapshot.manifest).iter().zip(files(snapshot)) {
+    let mut parts = parts(&snapshot.manifest);
+    if !options.with_mounts {
+        parts.truncate(parts.len() - snapshot.mounts.len());
+    }
+    for (part, file) in parts.iter().zip(files(snapshot)) {
         let Note { content, blob } = Note::find_or_compute(store, file).to("read its files")?;
         let blob = match blob {
             Some(blob) if repository.has(&blob)? => blob,

@@ -4,7 +4,7 @@ mod changes;
 
 use cinderbox_snapshot::machine::{self as saved, CpuModel, CpuidLeaf, DEVICE_LAYOUT, Machine, Msr, Vcpu};
 use cinderbox_snapshot::{
-    Error, Extent, Guest, Image, Layer, LayerId, Manifest, PAGE, Shape, Space, Table, WorkingSet,
+    ARCHITECTURE, Error, Extent, Guest, Image, Layer, LayerId, Manifest, Mount, PAGE, Shape, Space, Table, WorkingSet,
 };
 use cinderbox_vmm::virtio::Vsock;
 
@@ -73,15 +73,25 @@ fn any_manifest(input: &mut Input<'_>) -> Manifest {
         WorkingSet { program: "sh".into(), read, written }
     };
     let image = Image { env: vec!["A=b".into()], user: Some("u".into()), len: input.number(), ..Image::default() };
+    let mount = Mount { image: "data".into(), len: input.number(), crc32: 0, path: "/data".into(), digest: None };
+    let mounts = input.one_in(4).then(|| vec![mount; input.below(10)]);
     Manifest {
         shape: Shape { cpus: input.mostly(1), memory: input.mostly(64 << 20), disk: input.mostly(16 << 20) },
         layers: (0..input.pick(&[1, 1, 2, 3, 0, 65])).map(|id| layer(id, input)).collect(),
         memory: table(input),
         disk: table(input),
         machine: input.bytes(4).to_vec().into(),
-        guest: Guest { image, protocol: 1, working_sets: input.list(1, set), cpu_baseline: None, has_workspace: None },
+        guest: Guest {
+            image,
+            protocol: 1,
+            working_sets: input.list(1, set),
+            cpu_baseline: None,
+            has_workspace: None,
+            mounts,
+        },
         saved_at: input.number(),
         added_pages: input.mostly(8),
+        architecture: input.pick(&[Some(ARCHITECTURE), Some(ARCHITECTURE), None, Some("arm")]).map(Into::into),
     }
 }
 
@@ -140,7 +150,7 @@ fn any_machine(running: saved::Transport, input: &mut Input<'_>) -> Machine {
         irqchips: std::array::from_fn(|_| bytes()),
         clock_ns: 0,
         serial: [0; 9],
-        transports: std::array::repeat(forged),
+        transports: vec![forged; input.pick(&[3, 3, 3, 4, 11, 2, 12])],
         vsock: saved::Vsock { next_port: input.number(), connections: input.list(2, |it| (it.number(), it.number())) },
     }
 }
