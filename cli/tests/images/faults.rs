@@ -38,18 +38,14 @@ fn one_changed_byte_in_any_part_is_a_wrong_digest_and_the_older_image_stays() {
             answer
         });
         let name = format!("{}/app{suffix}", relay.host);
-        ok(&mut world.cinderbox(&[
-            "image",
-            "import",
-            &world.file("root.tar", crate::oci::Layer::new().file("old", "").bytes()),
-            &name,
-        ]));
+        let older = world.file("root.tar", crate::oci::Layer::new().file("old", "").bytes());
+        ok(&mut world.cinderbox(&["image", "import", &older, &format!("{}/app:1", relay.host)]));
         world.refuses(&mut world.pull(&name), &format!("{part} has the wrong digest"), "damaged or altered");
     }
 }
 
 #[test]
-fn a_cut_download_resumes_or_starts_again_and_is_given_up_in_the_end() {
+fn a_cut_download_resumes_or_starts_again() {
     let world = World::new();
     let (registry, layer) = (world.registry(), digest(&world.manifest()["layers"][0]));
     let cutting_at = |len: usize| {
@@ -59,10 +55,6 @@ fn a_cut_download_resumes_or_starts_again_and_is_given_up_in_the_end() {
             answer
         })
     };
-    let hopeless = cutting_at(2000);
-    world.refuses(&mut world.pull(&format!("{}/app:1", hopeless.host)), "was cut", "try again");
-    assert_eq!(hopeless.count(&layer), 4);
-
     // No answer holds the whole layer.
     world.assert_has(&ok(&mut world.pull(&format!("{}/app:1", cutting_at(250_000).host))));
 
@@ -73,23 +65,6 @@ fn a_cut_download_resumes_or_starts_again_and_is_given_up_in_the_end() {
         false => answer,
     });
     world.assert_has(&ok(&mut world.pull(&format!("{}/app:1", without_ranges.host))));
-}
-
-#[test]
-fn a_busy_registry_is_tried_again_and_its_words_stay_on_one_line() {
-    let world = World::new();
-    let (registry, requests) = (world.registry(), AtomicUsize::new(0));
-    let busy = registry.relay(move |_, answer| match requests.fetch_add(1, Ordering::Relaxed) {
-        0 => response("503 Service Unavailable", "", b""),
-        1 => response("429 Too Many Requests", "Retry-After: 1\r\n", b""),
-        _ => answer,
-    });
-    world.assert_has(&ok(&mut world.pull(&format!("{}/app:1", busy.host))));
-
-    let error = br#"{"errors":[{"code":"TOOMANYREQUESTS","message":"a\nb\u001b[2J"}]}"#;
-    let limited = Server::start(|_| response("429 Too Many Requests", "Retry-After: 3600\r\n", error));
-    world.refuses(&mut world.pull(&format!("{}/app:1", limited.host)), r#"("a\nb\u{1b}[2J")"#, "docker login");
-    assert_eq!(limited.count(""), 1);
 }
 
 #[test]

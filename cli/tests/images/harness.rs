@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::oci::{Layer, Layout, Registry, Server, response, tool};
@@ -32,15 +32,18 @@ impl World {
     }
 
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        fs::create_dir_all(Path::new(&self.path(name)).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
         self.path(name)
     }
 
-    /// Its host has no CA certificates, and Docker's config.json is the file of that name here.
+    /// Its host has no CA certificates, and Docker's config.json is the file of that name here. The folders `home` and
+    /// `run` are the user's.
     pub fn cinderbox(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cinderbox"));
         command.args(arguments).env_clear().env("CINDERBOX_HOME", self.path("store"));
         command.env("DOCKER_CONFIG", self.path("")).env("PATH", format!("{}:/usr/bin:/bin", self.path("")));
+        command.env("HOME", self.path("home")).env("XDG_RUNTIME_DIR", self.path("run"));
         command.env("SSL_CERT_FILE", "/dev/null").env("ALL_PROXY", format!("http://{}", self.dead_end.host));
         command
     }
@@ -102,6 +105,17 @@ impl World {
         registry
     }
 
+    /// Adds the image `arm` to the layout, and returns the entries of an index that has it and then `1`.
+    pub fn two_platforms(&self) -> [Value; 2] {
+        self.layout.add("arm", [Layer::new().file("arm", "")], &["--architecture", "arm64"]);
+        [("arm", "arm64"), ("1", "amd64")].map(|(tag, architecture)| {
+            let mut entry = self.layout.entry(tag);
+            entry.as_object_mut().unwrap().remove("annotations");
+            entry["platform"] = json!({"os": "linux", "architecture": architecture});
+            entry
+        })
+    }
+
     /// All registries of one world have the same images.
     pub fn registry_with(&self, settings: &[(&str, &str)]) -> Registry {
         Registry::start(&self.path("registry"), settings)
@@ -123,6 +137,16 @@ pub fn ok(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+
+/// Gives `app:TAG` to an index of the media type `kind`, and returns that name.
+pub fn push_index(registry: &Registry, tag: &str, kind: &str, entries: &[Value]) -> String {
+    let index = json!({"schemaVersion": 2, "mediaType": kind, "manifests": entries}).to_string();
+    let (header, url) = (format!("Content-Type: {kind}"), format!("http://{}/v2/app/manifests/{tag}", registry.host));
+    tool("curl", &["-qfsS", "--noproxy", "*", "-X", "PUT", "-H", &header, "-d", &index, &url]);
+    format!("{}/app:{tag}", registry.host)
 }
 
 /// 600 KB that do not compress.

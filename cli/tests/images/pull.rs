@@ -6,7 +6,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::harness::{World, ok};
+use crate::harness::{INDEX, World, ok, push_index};
 use crate::oci::{Layer, Server, tool};
 
 #[test]
@@ -46,13 +46,7 @@ fn an_index_gives_the_guests_platform_or_names_those_that_it_has() {
         entry["platform"] = json!({"os": "linux", "architecture": architecture, "variant": variant});
         entry
     };
-    let push = |tag: &str, kind: &str, entries: &[Value]| {
-        let index = json!({"schemaVersion": 2, "mediaType": kind, "manifests": entries}).to_string();
-        let (header, url) =
-            (format!("Content-Type: {kind}"), format!("http://{}/v2/app/manifests/{tag}", registry.host));
-        tool("curl", &["-qfsS", "--noproxy", "*", "-X", "PUT", "-H", &header, "-d", &index, &url]);
-        format!("{}/app:{tag}", registry.host)
-    };
+    let push = |tag: &str, kind: &str, entries: &[Value]| push_index(&registry, tag, kind, entries);
     let mut attestation = entry("arm", "unknown", Value::Null);
     attestation["platform"]["os"] = "unknown".into();
     let entries = [
@@ -61,8 +55,7 @@ fn an_index_gives_the_guests_platform_or_names_those_that_it_has() {
         entry("arm", "amd64", json!("v4")),
         entry("1", "amd64", Value::Null),
     ];
-    let kinds =
-        ["application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json"];
+    let kinds = [INDEX, "application/vnd.docker.distribution.manifest.list.v2+json"];
     for (tag, kind) in ["oci", "docker"].into_iter().zip(kinds) {
         world.assert_has(&ok(&mut world.pull(&push(tag, kind, &entries))));
     }

@@ -1,17 +1,19 @@
 //! Passwords, credential helpers and tokens, against a real registry.
 
 use std::fs;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
 use crate::harness::{World, ok};
 use crate::oci::{Registry, Server, response, tool};
+use crate::snapshots;
 
 /// `ann:secret`
-const BASIC: &str = "YW5uOnNlY3JldA==";
+pub const BASIC: &str = "YW5uOnNlY3JldA==";
 
-fn with_password(world: &World) -> Registry {
+pub fn with_password(world: &World) -> Registry {
     drop(world.registry());
     let file = world.file("htpasswd", tool("htpasswd", &["-Bbn", "ann", "secret"]));
     world.registry_with(&[("AUTH_HTPASSWD_REALM", "test"), ("AUTH_HTPASSWD_PATH", &file)])
@@ -133,6 +135,111 @@ fn tokens_are_fetched_with_a_password_an_identity_token_or_nothing_and_renewed()
     });
     pulls_with(&world, &format!("{}/app:1", expiring.host), json!({"auths": {&expiring.host: {"auth": BASIC}}}));
     assert_eq!(issuer.count(""), issued + 2);
+}
+
+#[test]
+fn podmans_files_come_before_dockers_in_podmans_order() {
+    let world = World::new();
+    let registry = with_password(&world);
+    let (host, name) = (&*registry.host, &format!("{}/app:1", registry.host));
+    let pull = |chooses_file: bool| {
+        let mut pull = world.pull(name);
+        pull.envs(chooses_file.then(|| ("REGISTRY_AUTH_FILE", world.path("chosen.json"))));
+        pull
+    };
+    for file in ["config.json", "home/.config/containers/auth.json", "run/containers/auth.json", "chosen.json"] {
+        let chooses_file = file == "chosen.json";
+        // Files that say nothing of this registry, or are broken, hide no later one.
+        for text in [r#"{"auths": {"other.invalid": {"auth": "YTpi"}}}"#, "{"] {
+            world.file(file, text);
+            assert_eq!(pull(chooses_file).output().unwrap().status.success(), file != "config.json");
+        }
+        let path = world.file(file, json!({"auths": {host: {"username": "bob", "password": "x"}}}).to_string());
+        world.refuses(&mut pull(chooses_file), "refused the password of bob", &path);
+        world.file(file, json!({"auths": {host: {"auth": BASIC}}}).to_string());
+        world.assert_has(&ok(&mut pull(chooses_file)));
+    }
+}
+
+#[test]
+fn the_login_with_the_longest_path_is_sent_and_never_another_organisations() {
+    let world = snapshots::world();
+    let server = Server::start(|_| response("401 Unauthorized", "WWW-Authenticate: Basic realm=x\r\n", b""));
+    let name = |path: &str| format!("{}{path}", server.host);
+    let login = |user: &str| json!({"username": user, "password": "x"});
+    let mut auths = json!({name("/acme"): login("ann"), name("/acme/lab"): login("lea"), name("/beta"): login("bob")});
+    world.file("config.json", json!({"auths": auths}).to_string());
+    for path in ["/acme2/app", "/ac/app", "/app", "/other/acme/app"] {
+        world.refuses(&mut world.pull(&name(path)), "wants a login", "docker login");
+        world.refuses(&mut snapshots::push(&world, "one", &name(path)), "wants a login", "docker login");
+    }
+    assert_eq!(server.count("Basic"), 0);
+
+    auths[name("")] = login("all");
+    world.file("config.json", json!({"auths": auths}).to_string());
+    for (path, user) in [("/acme/labs", "ann"), ("/acme/lab/app", "lea"), ("/beta/app", "bob"), ("/acme2/app", "all")] {
+        let cause = format!("refused the password of {user} ");
+        world.refuses(&mut world.pull(&name(path)), &cause, "docker login");
+        world.refuses(&mut snapshots::pull(&world, &name(path), "a"), &cause, "docker login");
+    }
+    assert_eq!(server.count("Basic"), 8, "a refused password is not sent again");
+}
+
+/// A token server whose tokens are `SERIAL:QUERY`, and its challenge without a scope.
+fn echoing_issuer() -> (Server, String) {
+    let serial = AtomicUsize::new(0);
+    let issuer = Server::start(move |request| {
+        let token = format!("{}:{}", serial.fetch_add(1, Ordering::Relaxed), request.target());
+        response("200 OK", "", json!({"token": token}).to_string().as_bytes())
+    });
+    let challenge = format!("WWW-Authenticate: Bearer realm=\"http://{}/\"", issuer.host);
+    (issuer, challenge)
+}
+
+#[test]
+fn a_401_gets_a_new_token_with_the_challenges_scope() {
+    let world = snapshots::world();
+    let registry = world.registry();
+    let (issuer, challenge) = echoing_issuer();
+    // Its scopes are not those that the name suggests, and each kind of request has its own.
+    let strict = registry.relay(move |request, answer| {
+        let kind = match request.head.split(' ').next().unwrap() {
+            "POST" | "PUT" => "write",
+            _ if request.target().contains("/blobs/") => "blobs",
+            _ => "tags",
+        };
+        let wanted = format!(":/?scope=repository%3Ainner%3A{kind}&scope=registry%3Ax");
+        match request.header("authorization") {
+            Some(token) if token.ends_with(&wanted) => answer,
+            _ => response("401 No", &format!("{challenge},scope=\"repository:inner:{kind} registry:x\"\r\n"), b""),
+        }
+    });
+    world.assert_has(&ok(&mut world.pull(&format!("{}/app:1", strict.host))));
+    assert_eq!(issuer.count(""), 2);
+    ok(&mut snapshots::push(&world, "one", &format!("{}/warm", strict.host)));
+    ok(&mut snapshots::pull(&world, &format!("{}/warm", strict.host), "a"));
+}
+
+#[test]
+fn a_refused_token_is_dropped_even_without_a_challenge_but_not_for_ever() {
+    let world = World::new();
+    let registry = world.registry();
+    let (issuer, challenge) = echoing_issuer();
+    let first_good = Arc::new(AtomicUsize::new(1));
+    let shared = first_good.clone();
+    let terse = registry.relay(move |request, answer| {
+        let serial = request.header("authorization").map(|it| it["Bearer ".len()..].split(':').next().unwrap());
+        match serial.map(|serial| serial.parse::<usize>().unwrap()) {
+            Some(serial) if serial >= shared.load(Ordering::Relaxed) => answer,
+            Some(_) => response("401 Expired", "", b""),
+            None => response("401 Unauthorized", &format!("{challenge}\r\n"), b""),
+        }
+    });
+    world.assert_has(&ok(&mut world.pull(&format!("{}/app:1", terse.host))));
+    assert_eq!(issuer.count("scope=repository%3Aapp%3Apull "), 2);
+    first_good.store(usize::MAX, Ordering::Relaxed);
+    world.refuses(&mut world.pull(&format!("{}/app:2", terse.host)), "wants a login", "docker login");
+    assert_eq!(issuer.count(""), 4);
 }
 
 /// A JSON Web Token that lets its bearer pull from `repository`.

@@ -7,8 +7,8 @@ use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciDescriptor, OciImageManifest
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use super::registry::{Registry, Settings};
-use super::{Blob, Digest, Reference, invalid, manifest, parse, pull, quoted};
+use super::registry::{Settings, Sources};
+use super::{Blob, Digest, Reference, invalid, parse, pull, quoted};
 use crate::{Error, Result};
 
 /// What the types of all versions begin with.
@@ -102,45 +102,48 @@ fn malformed(fault: &str) -> Error {
 
 /// It has a runtime of its own, so it must not be used on a thread of another.
 pub struct Repository {
-    registry: Registry,
-    name: String,
+    sources: Sources,
     runtime: Runtime,
 }
 
 impl Repository {
     pub fn connect(reference: &Reference, settings: Settings) -> Result<Self> {
-        let runtime = pull::runtime()?;
-        let registry = runtime.block_on(Registry::connect(reference, settings))?;
-        Ok(Self { registry, name: reference.manifest_name(), runtime })
+        Ok(Self { sources: Sources::new(reference, settings)?, runtime: pull::runtime()? })
+    }
+
+    /// The digest that [`resolve`](Self::resolve) would find, if a HEAD request can tell.
+    pub fn current_digest(&self) -> Result<Option<Digest>> {
+        self.runtime.block_on(self.sources.current_digest())
     }
 
     /// What the reference stands for now, and the bytes of its state.
     pub fn resolve(&self) -> Result<Resolved> {
-        let document = self.runtime.block_on(self.registry.manifest(&self.name, &manifest::MEDIA_TYPES))?;
+        let document = self.runtime.block_on(self.sources.manifest(None))?;
         let artifact = Artifact::from_manifest(&document)?;
-        let state =
-            artifact.state.document("its state", |digest| self.runtime.block_on(self.registry.small_blob(digest)))?;
+        let fetch = |digest: &Digest| self.runtime.block_on(self.sources.small_blob("its state", digest));
+        let state = artifact.state.document("its state", fetch)?;
         Ok(Resolved { artifact, state, digest: Digest::of(&document) })
     }
 
     /// `report` hears of each gain in bytes.
     pub fn download(&self, what: &str, blob: &Blob, to: &File, report: impl Fn(u64)) -> Result<()> {
-        self.runtime.block_on(self.registry.download(what, &blob.digest, blob.size, to, report))
+        self.runtime.block_on(self.sources.download(what, blob, to, report))
     }
 
     pub fn has(&self, blob: &Blob) -> Result<bool> {
-        self.runtime.block_on(self.registry.has(blob))
+        self.runtime.block_on(async { self.sources.origin().await?.has(blob).await })
     }
 
     /// `report` hears how many bytes have gone.
     pub fn upload(&self, blob: &Blob, from: File, report: impl Fn(u64)) -> Result<()> {
-        self.runtime.block_on(self.registry.upload(blob, &Arc::new(from), report))
+        self.runtime.block_on(async { self.sources.origin().await?.upload(blob, &Arc::new(from), report).await })
     }
 
     /// Gives the tag to `artifact`, whose blobs are all there. Returns its manifest's digest.
     pub fn publish(&self, artifact: &Artifact) -> Result<Digest> {
         let manifest = artifact.to_manifest();
-        self.runtime.block_on(self.registry.put_manifest(OCI_IMAGE_MEDIA_TYPE, &manifest))?;
+        self.runtime
+            .block_on(async { self.sources.origin().await?.put_manifest(OCI_IMAGE_MEDIA_TYPE, &manifest).await })?;
         Ok(Digest::of(&manifest))
     }
 }

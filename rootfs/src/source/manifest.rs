@@ -14,6 +14,7 @@ pub const MEDIA_TYPES: [&str; 4] = [
     oci::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
     oci::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
+const USE_OUR_PLATFORM: &str = "use an image that was built, or pulled and saved, with --platform linux/amd64";
 const MAX_NESTING: usize = 8;
 /// Docker stops at 127.
 const MAX_LAYERS: usize = 1000;
@@ -59,8 +60,12 @@ impl Blob {
 }
 
 impl Manifest {
-    /// Follows indexes from `document`, whose digest has been checked.
-    pub fn resolve(mut document: Vec<u8>, fetch: impl Fn(&Digest) -> Result<Vec<u8>>) -> Result<Self> {
+    /// Follows indexes from `document`, whose digest has been checked. `has` tells which manifests are there to fetch.
+    pub fn resolve(
+        mut document: Vec<u8>,
+        has: impl Fn(&Digest) -> bool,
+        fetch: impl Fn(&Digest) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
         for _ in 0..MAX_NESTING {
             match parse("manifest", &document)? {
                 Outline { schema_1_layers: Some(_), .. } => {
@@ -72,7 +77,7 @@ impl Manifest {
                 Outline { manifests: None, .. } => return Self::parse(&document),
                 Outline { .. } => {
                     let index: OciImageIndex = parse("index", &document)?;
-                    let entry = runnable(&index.manifests)?[0];
+                    let entry = best(index.manifests.iter().collect(), &has)?;
                     document = Blob::new(&entry.digest, entry.size)?.document("its manifest", &fetch)?;
                 }
             }
@@ -121,9 +126,28 @@ pub fn check_layer_count(count: usize) -> Result<()> {
     }
 }
 
+/// The entry to take. An archive may list platforms whose files it leaves out.
+pub fn best(mut entries: Vec<&ImageIndexEntry>, has: impl Fn(&Digest) -> bool) -> Result<&ImageIndexEntry> {
+    let is_present = |entry: &&ImageIndexEntry| Digest::parse(&entry.digest).is_ok_and(|digest| has(&digest));
+    entries.retain(|entry| !is_attestation(entry));
+    if entries.iter().any(is_present) {
+        entries.retain(is_present);
+    }
+    Ok(runnable(entries)?[0])
+}
+
+/// Whether it is a statement about an image, such as BuildKit's provenance.
+pub fn is_attestation(entry: &ImageIndexEntry) -> bool {
+    let keys = ["vnd.docker.reference.type", "io.containerd.manifest.subject"];
+    entry.annotations.as_ref().is_some_and(|all| keys.iter().any(|key| all.contains_key(*key)))
+}
+
+pub fn platform(entry: &ImageIndexEntry) -> Option<String> {
+    entry.platform.as_ref().map(|it| format!("{}/{}", it.os, it.architecture))
+}
+
 /// The entries that a guest can run, at least one, with those that ask least of the CPU first.
-pub fn runnable<'a>(entries: impl IntoIterator<Item = &'a ImageIndexEntry>) -> Result<Vec<&'a ImageIndexEntry>> {
-    let platform = |entry: &ImageIndexEntry| entry.platform.as_ref().map(|it| format!("{}/{}", it.os, it.architecture));
+fn runnable<'a>(entries: impl IntoIterator<Item = &'a ImageIndexEntry>) -> Result<Vec<&'a ImageIndexEntry>> {
     let (mut fit, others): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|entry| platform(entry).is_none_or(|name| name == PLATFORM));
     if fit.is_empty() {
@@ -139,7 +163,11 @@ pub fn runnable<'a>(entries: impl IntoIterator<Item = &'a ImageIndexEntry>) -> R
 
 pub fn wrong_platform(names: &[String]) -> Error {
     let message = format!("it is for {}, and a guest's architecture is {PLATFORM}", quoted(&names.join(", ")));
-    invalid(message, format!("use an image that was built with --platform {PLATFORM}"))
+    invalid(message, USE_OUR_PLATFORM)
+}
+
+pub fn is_wrong_platform(error: &Error) -> bool {
+    error.remedy == USE_OUR_PLATFORM
 }
 
 pub fn too_large(what: &str) -> Error {

@@ -10,6 +10,7 @@ mod manifest;
 mod pull;
 mod reference;
 pub mod registry;
+mod saved;
 mod stream;
 
 use std::fmt::Display;
@@ -23,7 +24,7 @@ pub use config::Config;
 pub use digest::Digest;
 pub use import::{Imported, import_path, import_stream};
 pub use manifest::Blob;
-pub use pull::Remote;
+pub use pull::{Lookup, Remote};
 pub use reference::Reference;
 
 use crate::{Error, ErrorKind, Result};

@@ -10,14 +10,21 @@ use tokio::sync::oneshot;
 
 use super::layer::{self, Check};
 use super::manifest::Manifest;
-use super::registry::{Registry, Settings};
+use super::registry::{Settings, Sources};
 use super::stream::{self, Section};
 use super::{Config, Digest, MAX_PACKED, Reference, Work, words};
 use crate::{Builder, Error, ErrorKind, Result};
 
-/// It has a runtime of its own, so it must not be used on a thread of another.
+/// The name of an image in a registry. It has a runtime of its own, so it must not be used on a thread of another.
+pub struct Lookup {
+    sources: Sources,
+    runtime: Runtime,
+}
+
+/// The image that a [`Lookup`] found, with the same runtime.
 pub struct Remote {
-    registry: Registry,
+    sources: Sources,
+    named: Digest,
     manifest: Manifest,
     runtime: Runtime,
 }
@@ -28,15 +35,35 @@ pub(super) fn runtime() -> Result<Runtime> {
     })
 }
 
+impl Lookup {
+    pub fn new(reference: &Reference, settings: Settings) -> Result<Self> {
+        Ok(Self { sources: Sources::new(reference, settings)?, runtime: runtime()? })
+    }
+
+    /// What [`Remote::named_digest`] would be, if a HEAD request can tell. Docker Hub counts only a GET as a pull.
+    pub fn current_digest(&self) -> Result<Option<Digest>> {
+        self.runtime.block_on(self.sources.current_digest())
+    }
+
+    pub fn resolve(self) -> Result<Remote> {
+        let Self { sources, runtime } = self;
+        let document = runtime.block_on(sources.manifest(None))?;
+        let named = Digest::of(&document);
+        let manifest =
+            Manifest::resolve(document, |_| true, |digest| runtime.block_on(sources.manifest(Some(digest))))?;
+        Ok(Remote { sources, named, manifest, runtime })
+    }
+}
+
 impl Remote {
     /// Finds the manifest that `reference` stands for now.
     pub fn resolve(reference: &Reference, settings: Settings) -> Result<Self> {
-        let runtime = runtime()?;
-        let registry = runtime.block_on(Registry::connect(reference, settings))?;
-        let name = reference.manifest_name();
-        let fetch = |name: &str| runtime.block_on(registry.manifest(name, &super::manifest::MEDIA_TYPES));
-        let manifest = Manifest::resolve(fetch(&name)?, |digest| fetch(&digest.to_string()))?;
-        Ok(Self { registry, manifest, runtime })
+        Lookup::new(reference, settings)?.resolve()
+    }
+
+    /// That of the document which the name stands for: an index, or else the manifest.
+    pub fn named_digest(&self) -> &Digest {
+        &self.named
     }
 
     /// That of the manifest for this platform, which covers everything in the image.
@@ -45,7 +72,8 @@ impl Remote {
     }
 
     pub fn add_to(&self, builder: &mut Builder, work: &Work) -> Result<Config> {
-        let config = self.manifest.config(|digest| self.runtime.block_on(self.registry.small_blob(digest)))?;
+        let fetch = |digest: &Digest| self.runtime.block_on(self.sources.small_blob("its configuration", digest));
+        let config = self.manifest.config(fetch)?;
         if self.manifest.size() > MAX_PACKED {
             let message = format!("its layers are over {} GiB", MAX_PACKED >> 30);
             return Err(Error::new(ErrorKind::Limit, message, "use a smaller image"));
@@ -84,7 +112,7 @@ impl Remote {
             let Some(blob) = self.manifest.layers.get(index) else { return Ok::<(), Error>(()) };
             let (file, what) = (work.scratch_file()?, format!("layer {}", index + 1));
             let report = |len| work.advance(|progress| progress.downloaded += len);
-            self.registry.download(&what, &blob.digest, blob.size, &file, report).await?;
+            self.sources.download(&what, blob, &file, report).await?;
             let _ = sender.send(Ok((index, Section { file: Arc::new(file), start: 0, len: blob.size })));
         };
         tokio::try_join!(worker(), worker(), worker()).map(drop)

@@ -22,6 +22,18 @@ pub struct Reference {
 
 impl Reference {
     pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_where(text, means_host)
+    }
+
+    /// For a name that is known to begin with a host, though that may have no dot.
+    pub(super) fn parse_with_host(text: &str) -> Result<Self> {
+        match text.contains('/') {
+            true => Self::parse_where(text, |_| true),
+            false => Err(invalid(format!("\"{}\" names no repository", quoted(text)), "write HOST/NAME")),
+        }
+    }
+
+    fn parse_where(text: &str, means_host: fn(&str) -> bool) -> Result<Self> {
         let refusal = || {
             let remedy = "write [HOST[:PORT]/]NAME[:TAG][@DIGEST] with NAME in lower case, as in python:3.12-slim";
             invalid(format!("\"{}\" cannot name an image", quoted(text)), remedy)

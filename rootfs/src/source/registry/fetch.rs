@@ -6,28 +6,54 @@ use std::os::unix::fs::FileExt;
 use reqwest::header::{ACCEPT, CONTENT_RANGE, RANGE};
 use reqwest::{Response, StatusCode};
 
-use super::{Attempt, Registry};
-use crate::Result;
+use super::backoff::Retry;
+use super::{Attempt, Failure, Registry};
 use crate::source::{Digest, MAX_DOCUMENT, cannot_store, damaged, manifest};
+use crate::{ErrorKind, Result};
 
 /// A download that got this much further has earned new attempts.
 const HEADWAY: u64 = 1 << 20;
 
+fn claimed_digest(response: &Response) -> Option<Digest> {
+    Digest::parse(response.headers().get("docker-content-digest")?.to_str().ok()?).ok()
+}
+
+/// Whether a GET may succeed where a HEAD failed like this. Servers that lack HEAD refuse it in many ways.
+fn may_lack_head(failure: &Failure) -> bool {
+    let is_odd = match failure.status {
+        Some(status) => !matches!(status.as_u16(), 429 | 502..=504),
+        None => matches!(failure.retry, Retry::After(_)),
+    };
+    is_odd && failure.error.kind == ErrorKind::Network
+}
+
 impl Registry {
-    /// The manifest that `name`, a tag or a digest, stands for.
-    pub async fn manifest(&self, name: &str, media_types: &[&str]) -> Result<Vec<u8>> {
-        let (url, pinned) = (self.url(&format!("manifests/{name}")), Digest::parse(name).ok());
+    /// The digest of the reference's manifest, if the registry tells it without sending that.
+    pub(super) async fn manifest_digest(&self) -> Result<Option<Digest>> {
+        let url = self.url(&format!("manifests/{}", self.reference.manifest_name()));
+        let head = |client: &reqwest::Client| client.head(url.clone()).header(ACCEPT, manifest::MEDIA_TYPES.join(", "));
+        self.retry(async || match self.send("such manifest", head).await {
+            Ok(response) => Ok(claimed_digest(&response)),
+            Err(failure) if may_lack_head(&failure) => Ok(None),
+            Err(failure) => Err(failure),
+        })
+        .await
+    }
+
+    /// The manifest that has the digest `pinned`, or else the reference's tag.
+    pub(super) async fn manifest(&self, pinned: Option<&Digest>) -> Result<Vec<u8>> {
+        let name = pinned.map_or_else(|| self.reference.tag.clone(), Digest::to_string);
+        let url = self.url(&format!("manifests/{name}"));
         let what = format!("{} {name}", if pinned.is_some() { "manifest" } else { "tag" });
+        let get = |client: &reqwest::Client| client.get(url.clone()).header(ACCEPT, manifest::MEDIA_TYPES.join(", "));
         self.retry(async || {
-            let response =
-                self.send(&what, |client| client.get(url.clone()).header(ACCEPT, media_types.join(", "))).await?;
-            let claimed = response.headers().get("docker-content-digest");
-            let claimed = claimed.and_then(|value| Digest::parse(value.to_str().ok()?).ok());
+            let response = self.send(&what, get).await?;
+            let claimed = claimed_digest(&response);
             // The digest of a signed schema 1 manifest is not that of its bytes. It is refused for what it is.
             let is_signed =
                 response.headers().get("content-type").is_some_and(|it| it.as_bytes().ends_with(b"+prettyjws"));
             let bytes = self.body("its manifest", response).await?;
-            if let Some(digest) = pinned.as_ref().or(claimed.as_ref().filter(|_| !is_signed)) {
+            if let Some(digest) = pinned.or(claimed.as_ref().filter(|_| !is_signed)) {
                 digest.check("its manifest", &bytes)?;
             }
             Ok(bytes)
@@ -36,13 +62,13 @@ impl Registry {
     }
 
     /// A blob that fits in memory. The caller checks it.
-    pub(crate) async fn small_blob(&self, digest: &Digest) -> Result<Vec<u8>> {
+    pub(super) async fn small_blob(&self, digest: &Digest) -> Result<Vec<u8>> {
         let (url, what) = (self.url(&format!("blobs/{digest}")), format!("blob {digest}"));
         self.retry(async || self.body(&what, self.send(&what, |client| client.get(url.clone())).await?).await).await
     }
 
-    /// Writes a blob to `file`, and resumes where a connection ends early. `report` hears of each gain in bytes.
-    pub async fn download(
+    /// Writes a blob to `file`, and resumes where a connection ends early. `report` hears how far it is.
+    pub(super) async fn download(
         &self,
         what: &str,
         digest: &Digest,
@@ -85,7 +111,7 @@ impl Registry {
                     file.write_all_at(&chunk, at).map_err(|error| cannot_store(&error))?;
                     hasher.update(&chunk);
                     at += chunk.len() as u64;
-                    report(at.saturating_sub(furthest));
+                    report(at);
                     furthest = furthest.max(at);
                 };
                 if furthest >= goal { Ok(()) } else { Err(failure) }

@@ -4,28 +4,36 @@
 //! certificates, and knows no identity tokens.
 
 mod auth;
+mod backoff;
 mod credentials;
 mod failure;
 mod fetch;
+mod mirrors;
+mod places;
+mod sources;
+mod tls;
 mod transport;
 mod upload;
 
-use std::time::Duration;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
-pub use failure::{Attempt, Failure};
-use reqwest::header::{AUTHORIZATION, HeaderValue, LOCATION};
+use reqwest::header::{AUTHORIZATION, LOCATION};
 use reqwest::{Client, Method, Request, RequestBuilder, Response, StatusCode, Url};
+pub(super) use sources::Sources;
 use tokio::sync::Mutex;
 pub use transport::{proxy_exceptions, use_built_in_resolver};
 
 use super::{Reference, invalid};
 use crate::Result;
-use credentials::Login;
-use transport::Rule;
+use auth::{Renewals, Session};
+use backoff::Backoff;
+use failure::{Attempt, Failure};
+use mirrors::{Location, Scheme};
+use places::Places;
+use transport::{Rule, host_of};
 
-const ATTEMPTS: u32 = 4;
 const MAX_REDIRECTS: usize = 10;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -35,15 +43,17 @@ pub struct Settings {
     pub push: bool,
     /// How long a connection may stay silent.
     pub timeout: Duration,
+    /// How long a request is repeated while it fails in a way that may pass.
+    pub retry_budget: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { plain_http: false, push: false, timeout: Duration::from_secs(30) }
+        Self { plain_http: false, push: false, timeout: Duration::from_secs(30), retry_budget: Duration::from_secs(60) }
     }
 }
 
-pub struct Registry {
+pub(super) struct Registry {
     client: Client,
     /// For a push's streams. The other client's timeout would run out however well a long upload went.
     uploader: Option<Client>,
@@ -53,46 +63,53 @@ pub struct Registry {
     settings: Settings,
     rule: Rule,
     session: Mutex<Session>,
-}
-
-#[derive(Default)]
-struct Session {
-    /// Looked up when the registry first asks.
-    login: Option<Login>,
-    authorization: Option<HeaderValue>,
+    /// The hosts that have answered. If one of them refuses a connection, it is probably restarting.
+    reached: std::sync::Mutex<HashSet<String>>,
 }
 
 impl Registry {
-    pub async fn connect(reference: &Reference, settings: Settings) -> Result<Self> {
+    async fn connect(location: &Location, settings: Settings) -> Result<Self> {
+        let Location { reference, scheme, root } = location;
         let host = reference.server();
         let url = |scheme: &str| {
-            let url = Url::parse(&format!("{scheme}://{host}/v2/"));
+            let url = Url::parse(&format!("{scheme}://{host}{root}/v2/"));
             url.map_err(|_| invalid(format!("{host} is no host name or address"), "check the image's name"))
         };
-        let mut base = url(if settings.plain_http { "http" } else { "https" })?;
-        let rule = Rule::new(&base, settings.plain_http);
-        let client = transport::client(rule, settings.timeout, Some(settings.timeout))?;
-        let uploader = settings.push.then(|| transport::client(rule, settings.timeout, None)).transpose()?;
+        let mut base = url(if *scheme == Scheme::Http { "http" } else { "https" })?;
+        let (rule, tls) =
+            (Rule::new(&base, *scheme != Scheme::Https), tls::config(reference, &Places::of_this_host())?);
+        let client = transport::client(rule, &tls, settings.timeout, Some(settings.timeout))?;
+        let uploader = settings.push.then(|| transport::client(rule, &tls, settings.timeout, None)).transpose()?;
         // A registry on loopback may speak either. One with a bad certificate does speak TLS.
-        if rule == Rule::Loopback
-            && client.get(base.clone()).send().await.is_err_and(|error| !failure::is_about_certificate(&error))
+        if (rule == Rule::Loopback || *scheme == Scheme::Either)
+            && client.get(base.clone()).send().await.is_err_and(|error| !failure::speaks_tls(&error))
         {
             base = url("http")?;
         }
-        Ok(Self { client, uploader, base, reference: reference.clone(), settings, rule, session: Mutex::default() })
+        let reference = reference.clone();
+        Ok(Self {
+            client,
+            uploader,
+            base,
+            reference,
+            settings,
+            rule,
+            session: Mutex::default(),
+            reached: Default::default(),
+        })
     }
 
     /// The address of `path`, such as `blobs/uploads/`, in the repository.
-    pub fn url(&self, path: &str) -> Url {
+    fn url(&self, path: &str) -> Url {
         let mut url = self.base.clone();
-        url.set_path(&format!("/v2/{}/{path}", self.reference.repository));
+        url.set_path(&format!("{}{}/{path}", self.base.path(), self.reference.repository));
         url
     }
 
     /// Sends what `request` builds, and again after signing in if the registry asks for that. Any answer but a
     /// success is a failure. `what` names the thing that is asked for.
-    pub async fn send(&self, what: &str, request: impl Fn(&Client) -> RequestBuilder) -> Attempt<Response> {
-        let mut has_signed_in = false;
+    async fn send(&self, what: &str, request: impl Fn(&Client) -> RequestBuilder) -> Attempt<Response> {
+        let mut renewals = Renewals::default();
         loop {
             let mut request = request(&self.client).build().map_err(|error| self.broken(&error))?;
             let authorization = self.session.lock().await.authorization.clone();
@@ -109,15 +126,14 @@ impl Registry {
                 return Err(self.refusal_elsewhere(&response));
             }
             let mut session = self.session.lock().await;
-            if response.status() != StatusCode::UNAUTHORIZED || has_signed_in {
+            let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
+            // Another request may have renewed the token meanwhile.
+            if is_unauthorized && session.authorization != authorization {
+                continue;
+            }
+            if !is_unauthorized || !self.renew(&mut session, response.headers(), &mut renewals).await? {
                 return Err(self.refusal(what, response, session.login.as_ref()).await);
             }
-            // Another request may have renewed the token meanwhile.
-            if session.authorization == authorization {
-                let login = session.login.get_or_insert_with(|| Login::find(&self.reference.registry));
-                session.authorization = Some(self.sign_in(response, login).await?);
-            }
-            has_signed_in = true;
         }
     }
 
@@ -129,6 +145,9 @@ impl Registry {
             let copy = request.try_clone();
             let client = self.uploader.as_ref().filter(|_| copy.is_none()).unwrap_or(&self.client);
             let response = client.execute(request).await.map_err(|error| self.broken(&error))?;
+            if let Ok(mut reached) = self.reached.lock() {
+                reached.insert(host_of(response.url()));
+            }
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             let target = location.and_then(|value| response.url().join(value.to_str().ok()?).ok());
             let Some((mut next, target)) = copy.zip(target) else { return Ok(response) };
@@ -146,17 +165,17 @@ impl Registry {
     }
 
     /// Repeats `attempt`, with growing pauses, while it fails in a way that may pass.
-    pub async fn retry<T>(&self, mut attempt: impl AsyncFnMut() -> Attempt<T>) -> Result<T> {
-        let mut failures = 0;
+    async fn retry<T>(&self, mut attempt: impl AsyncFnMut() -> Attempt<T>) -> Result<T> {
+        let (mut backoff, mut first_failure) = (Backoff::new(self.settings.retry_budget), None);
         loop {
-            match attempt().await {
+            let failure = match attempt().await {
                 Ok(value) => return Ok(value),
-                Err(Failure { error, retry_after: None }) => return Err(error),
-                Err(Failure { error, .. }) if failures + 1 == ATTEMPTS => return Err(error),
-                Err(Failure { retry_after: Some(least), .. }) => {
-                    tokio::time::sleep(least.max(FIRST_PAUSE * (1 << failures))).await;
-                    failures += 1;
-                }
+                Err(failure) => failure,
+            };
+            let now = Instant::now();
+            match backoff.next(failure.retry, now - *first_failure.get_or_insert(now), backoff::jitter()) {
+                Some(pause) => tokio::time::sleep(pause).await,
+                None => return Err(failure.give_up()),
             }
         }
     }
@@ -167,16 +186,4 @@ impl Registry {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::source::Remote;
-
-    #[test]
-    fn a_server_that_never_answers_is_given_up() {
-        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let reference = Reference::parse(&format!("{}/app", silent.local_addr().unwrap())).unwrap();
-        let settings = Settings { timeout: Duration::from_millis(50), ..Settings::default() };
-        let message = Remote::resolve(&reference, settings).err().unwrap().message;
-        assert!(message.contains("stalled for 50ms"), "{message}");
-    }
-}
+mod tests;

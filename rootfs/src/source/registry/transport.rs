@@ -1,11 +1,11 @@
-//! The HTTP client: TLS, proxies, deadlines, and where it may go without TLS.
+//! The HTTP client: proxies, deadlines, and where it may go without TLS.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::redirect::Policy;
 use reqwest::{Client, NoProxy, Proxy, Url};
+use rustls::ClientConfig;
 
 use crate::source::{invalid, quoted, words};
 use crate::{Error, ErrorKind, Result};
@@ -54,11 +54,11 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 /// It follows no redirect. `silence` bounds the wait for an answer, and for each part of it.
-pub fn client(rule: Rule, timeout: Duration, silence: Option<Duration>) -> Result<Client> {
+pub fn client(rule: Rule, tls: &ClientConfig, timeout: Duration, silence: Option<Duration>) -> Result<Client> {
     use_built_in_resolver();
     let localhost = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| SocketAddr::new(ip, 0));
     let mut builder = Client::builder()
-        .tls_backend_preconfigured(tls()?)
+        .tls_backend_preconfigured(tls.clone())
         .user_agent(concat!("cinderbox/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(timeout)
         .redirect(Policy::none())
@@ -97,17 +97,7 @@ fn variable(name: &str) -> Option<(String, String)> {
     get(name.into()).or_else(|| get(name.to_lowercase()))
 }
 
-/// Trusts the host's certificates, or those of `SSL_CERT_FILE` and `SSL_CERT_DIR`. Plain HTTP needs none.
-fn tls() -> Result<rustls::ClientConfig> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    #[allow(deprecated, reason = "it lacks only post-quantum key exchange, which no registry demands")]
-    let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let builder = builder.with_safe_default_protocol_versions().map_err(|error| unusable(&error))?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
-}
-
-fn unusable(error: &dyn std::error::Error) -> Error {
+pub fn unusable(error: &dyn std::error::Error) -> Error {
     Error::new(ErrorKind::Host, format!("cannot set up an HTTP client: {}", words(error)), "")
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use cinderbox_rootfs::source::{self, Config, Digest, Imported, Reference, Remote, Work, registry};
+use cinderbox_rootfs::source::{self, Config, Digest, Imported, Lookup, Reference, Work, registry};
 use cinderbox_rootfs::{self as rootfs, Builder};
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
@@ -16,6 +16,9 @@ use crate::base::{Context, Error, ErrorKind, Result, format_size};
 use crate::store::staging::Staging;
 use crate::store::{Store, staging, wait_for_lock};
 use crate::types::{DEFAULT_IMAGE, Options};
+
+/// In the folder of an image that came from an index: the digests of that index and of the image's manifest in it.
+const INDEX_FILE: &str = "index";
 
 /// How an image is pulled or imported, or a snapshot pushed or pulled.
 ///
@@ -76,7 +79,7 @@ impl Store {
     /// Stores what `reference`, such as `python:3.12-slim`, stands for in its registry now, in place of any image of
     /// that name. If it has not changed, no layer is downloaded and its templates stay.
     ///
-    /// Credentials come from Docker's `config.json`, and proxies from the usual variables.
+    /// Logins, certificates and mirrors come from the files of Docker and podman, and proxies from the usual variables.
     pub fn pull_image(&self, reference: &str, options: &ImageOptions) -> Result<ImageInfo> {
         let name = super::shortest(reference);
         if name == DEFAULT_IMAGE {
@@ -89,6 +92,7 @@ impl Store {
 
     /// Stores an OCI layout or archive, the output of `docker save`, a root tarball or a root folder, in place of any
     /// image called `name`. Archives may be compressed with gzip or zstd. Among several images, `name` chooses.
+    /// If it ends in a digest, the source must hold the image with that digest.
     pub fn import_image(&self, path: impl AsRef<Path>, name: &str, options: &ImageOptions) -> Result<ImageInfo> {
         let path = path.as_ref();
         // The image would be read while it is written.
@@ -140,16 +144,36 @@ pub fn find_or_pull(store: &Store, options: &Options) -> Result<PathBuf> {
 
 fn pull(store: &Store, reference: &Reference, name: &str, options: &ImageOptions) -> Result<()> {
     let pulled = outside_any_runtime(|| {
-        let remote = Remote::resolve(reference, options.registry_settings())?;
-        let _turn = Turn::wait(store, name)?;
-        if super::is_current(store, name, &remote.digest().to_string()) {
+        let lookup = Lookup::new(reference, options.registry_settings())?;
+        if is_unchanged(store, name, &lookup)? {
             return Ok(());
         }
-        convert_as(store, name, options, |builder, work| {
-            Ok(Imported { config: remote.add_to(builder, work)?, digest: Some(remote.digest().clone()) })
-        })
+        let remote = lookup.resolve()?;
+        let _turn = Turn::wait(store, name)?;
+        if !super::is_current(store, name, &remote.digest().to_string()) {
+            convert_as(store, name, options, |builder, work| {
+                Ok(Imported { config: remote.add_to(builder, work)?, digest: Some(remote.digest().clone()) })
+            })?;
+        }
+        if remote.named_digest() != remote.digest() {
+            // Without this note the next pull only asks for more.
+            let note = format!("{} {}", remote.named_digest(), remote.digest());
+            let _ = fs::write(super::find(store, name)?.join(INDEX_FILE), note);
+        }
+        Ok(())
     });
     pulled.map_err(|error| error.prefixed(format_args!("cannot pull {reference}")))
+}
+
+/// Whether a HEAD request shows that the store has what `name` stands for.
+fn is_unchanged(store: &Store, name: &str, lookup: &Lookup) -> Result<bool> {
+    let Some(folder) = super::find(store, name).ok().filter(|it| it.join(DIGEST_FILE).exists()) else {
+        return Ok(false);
+    };
+    let Some(current) = lookup.current_digest()?.map(|digest| digest.to_string()) else { return Ok(false) };
+    let note = fs::read_to_string(folder.join(INDEX_FILE)).unwrap_or_default();
+    let manifest = note.strip_prefix(&format!("{current} ")).unwrap_or(&current);
+    Ok(super::is_current(store, name, manifest))
 }
 
 /// A pull starts an async runtime, which it cannot do on a thread that belongs to the caller's.
