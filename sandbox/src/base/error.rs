@@ -209,6 +209,9 @@ impl From<cinderbox_snapshot::Error> for Error {
         match error {
             cinderbox_snapshot::Error::Io(error) => Self::io("use its files", &error),
             cinderbox_snapshot::Error::TooNew(_) => Self::new(ErrorKind::Snapshot, error, "upgrade cinderbox"),
+            cinderbox_snapshot::Error::Architecture(_) => {
+                Self::new(ErrorKind::Snapshot, error, "use a host like the one that saved it")
+            }
             _ => Self::new(ErrorKind::Snapshot, error, "get a whole copy of it, or save it again"),
         }
     }
