@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::harness::{INDEX, World, ok, push_index};
 use crate::oci::{Layer, response};
+use crate::snapshots;
 
 #[test]
 fn an_unchanged_manifest_or_index_is_not_fetched() {
@@ -33,6 +34,21 @@ fn an_unchanged_manifest_or_index_is_not_fetched() {
     push_index(&registry, "both", INDEX, &[arm, world.layout.entry("2")]);
     assert_eq!([cost(":both"), cost(":both")], [[1, 2, 2], [1, 0, 0]]);
     assert_eq!(world.files(&format!("{}/app:both", relay.host)), [("two".into(), b"2".to_vec())]);
+}
+
+#[test]
+fn an_unchanged_snapshot_is_not_fetched() {
+    let world = snapshots::world();
+    let registry = world.registry_with(&[]);
+    let relay = registry.relay(|_, answer| answer);
+    let name = format!("{}/warm", relay.host);
+    ok(&mut snapshots::push(&world, "one", &name));
+    ok(&mut snapshots::pull(&world, &name, "a"));
+    relay.log.lock().unwrap().clear();
+    ok(&mut snapshots::pull(&world, &name, "a"));
+    assert_eq!((relay.count("HEAD /v2/warm/manifests/"), relay.count("")), (1, 1));
+    ok(&mut snapshots::push(&world, "two", &name));
+    world.refuses(&mut snapshots::pull(&world, &name, "a"), "with other content", "snapshot rm a");
 }
 
 #[test]

@@ -29,6 +29,13 @@ impl Store {
             return Ok(());
         }
         let pulled = image::outside_any_runtime(|| {
+            // A HEAD request is enough for a tag that has not moved.
+            if artifact_of(self, &target).is_some()
+                && let Some(digest) = Repository::connect(&reference, options.registry_settings())?.current_digest()?
+                && take_from_store(self, &digest, name, &target)
+            {
+                return Ok(digest);
+            }
             let pull = Pull::resolve(self, &reference, options)?;
             pull.store_as(name, &target).map(|()| pull.digest)
         });
