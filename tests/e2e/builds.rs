@@ -45,7 +45,7 @@ RUN --mount=source=given,target=/src/given --mount=type=cache,target=/var/cache/
 #!/bin/sh -e
 mv /a/moved /a/renamed; rm -r /a/emptied /a/gone /a/file /link; mkdir /a/emptied /a/file /link
 echo new >/a/first; rm /a/first; cp /src/given .; chown 7 given; chmod 4711 given
-touch /src/given 2>/dev/null || echo -e "$WORD \033[2J"; touch /var/cache/x/kept /run/t/lost; truncate -s 1G sparse
+touch /src/given 2>/dev/null || echo -e "$WORD \033[2J"; touch /var/cache/x/kept /run/t/lost; truncate -s 32M sparse
 END
 USER ann
 ENTRYPOINT ["echo", "entry"]
@@ -55,7 +55,7 @@ CMD ["default"]
     assert_eq!(first.exited(0).said("[3/3] RUN").said("  | chosen \\u{1b}[2J").text(), "built\n");
     let expected = "a drwxr-xr-x 0 5\na/emptied drwxr-xr-x 0 2\na/file drwxr-xr-x 0 2\na/renamed drwxr-xr-x 0 3\n\
         a/renamed/in drwxr-xr-x 0 2\na/renamed/in/f -rw-r--r-- 0 1\nb drwxr-xr-x 0 2\nb/given -rws--x--x 7 1\n\
-        b/second -rw-r--r-- 0 1\nb/sparse -rw-r--r-- 0 1\nlink drwxr-xr-x 0 2\nnew\n1073741824\n";
+        b/second -rw-r--r-- 0 1\nb/sparse -rw-r--r-- 0 1\nlink drwxr-xr-x 0 2\nnew\n33554432\n";
     assert_eq!(in_image(&home, "built", &format!("{LISTING}; cat b/second; stat -c %s b/sparse")), expected);
     let inspected = home.json(&["image", "inspect", "built"]);
     let settings = ["user", "workdir", "entrypoint", "cmd"].map(|key| inspected[key].clone());
@@ -80,7 +80,7 @@ CMD ["default"]
 #[test]
 fn a_commit_has_the_files_and_the_settings_and_leaves_the_sandbox_as_it_was() {
     let (home, _scratch) = project();
-    let secret = format!("TOKEN@{HOST}");
+    let secret = format!("TOKEN@{HOST}:443");
     let options = ["--image", "small", "--cold", "--secret", &secret, "-e", "WORD=kept", "-w", "/etc", "-u", "0"];
     let guest = home.guest(home.cinderbox(&[&["create"], &options[..]].concat()).env("TOKEN", "value").ok().trim());
     let script =
