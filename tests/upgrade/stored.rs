@@ -99,6 +99,8 @@ fn each_snapshot_of_a_chain_restores_its_own_moment_and_the_chain_goes_on() {
     drop(guest);
     home.cinderbox(&["snapshot", "rm", "1", "2", "3", "4"]).ok();
     assert_whole(&home, "5", 6, &checksums[3]);
+    let mounting = home.run(&["--from", "5", "--mount", "default:/mnt"], &["true"]);
+    mounting.finish().failed("too old for --mount", "save the snapshot anew");
 }
 
 #[test]
