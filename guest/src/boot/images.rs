@@ -41,7 +41,7 @@ fn open_disk(path: &str, slot: u8) -> io::Result<File> {
         if Instant::now() > deadline {
             return Err(io::ErrorKind::TimedOut.into());
         }
-        std::thread::sleep(Duration::from_micros(20));
+        std::thread::yield_now();
     }
     Ok(disk)
 }

@@ -55,7 +55,7 @@ pub fn plan(
     if !options.inputs.is_empty() || !options.outputs.is_empty() {
         "transfers".hash(&mut hasher);
     }
-    options.mounts.hash(&mut hasher);
+    options.mounts.iter().for_each(|mount| mount.path.hash(&mut hasher));
     let program_key = hasher.finish();
     command.argv.hash(&mut hasher);
     let command_key = hasher.finish();

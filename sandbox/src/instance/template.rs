@@ -188,8 +188,7 @@ impl<'a> Template<'a> {
 /// The end of a template's name: what this program and the store's kernel, if it is used, put into it.
 fn generation(stores_kernel: Option<&Metadata>) -> String {
     let mut hasher = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true, Mount::MAX))
-        .hash(&mut hasher);
+    (env!("CARGO_PKG_VERSION"), INITRAMFS.hash, FORMAT_VERSION, vm::command_line(true, true, 0)).hash(&mut hasher);
     stores_kernel.map(|kernel| (kernel.len(), kernel.mtime(), kernel.mtime_nsec())).hash(&mut hasher);
     format!("{:016x}", hasher.finish())
 }

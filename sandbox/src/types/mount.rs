@@ -11,7 +11,7 @@ use crate::base::{Error, Result, one_line};
 const MAX_PATH: usize = 1000;
 
 /// A stored image, and where the guest sees its files. It parses from `IMAGE:PATH`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Mount {
     /// Its name in the store.
