@@ -6,7 +6,7 @@ use std::{fmt, fs};
 use cinderbox_snapshot::{STATE_FILE, Snapshot, read_manifest};
 
 use super::create::Draft;
-use super::{Sandbox, audited};
+use super::{Sandbox, audited, origin};
 use crate::audit::Text;
 use crate::base::{Context, Error, Result, path_from_bytes, random_name, to_bytes};
 use crate::instance::Resolved;
@@ -61,6 +61,8 @@ impl Sandbox {
         let staging = self.capture(true)?;
         if workspace.is_some() {
             NamedWorkspace::inherit(self.folder(), &staging.path())?;
+        } else {
+            origin::inherit(self.folder(), &staging.path())?;
         }
         Ok(Checkpoint {
             store: self.store.clone(),

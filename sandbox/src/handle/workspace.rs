@@ -7,25 +7,36 @@ use super::Sandbox;
 use crate::base::{Error, ErrorKind, Result};
 use crate::supervisor::wire::Note;
 use crate::types::{Applied, ApplyOptions, Bundle};
-use crate::workspace::{Changes, FileStat, NamedWorkspace};
+use crate::workspace::{Changes, Comparison, FileStat, NamedWorkspace};
 
 impl Sandbox {
     /// Writes what the sandbox has changed in its workspace as a patch for `git apply`, which is safe to print.
     /// It leads from the host's files as they are now, so for a conflict it would undo the host's change.
+    ///
+    /// If the sandbox has only the workspace that came with its snapshot, the patch leads from that snapshot's files.
     pub fn diff(&self, patch: &mut dyn Write) -> Result<Changes> {
-        self.workspace()?.diff(patch)
+        match self.compare_with_origin()? {
+            Some(comparison) => comparison.diff(patch),
+            None => self.workspace()?.diff(patch),
+        }
     }
 
     /// The size of each file's part in that patch.
     pub fn diff_stat(&self) -> Result<Vec<FileStat>> {
-        self.workspace()?.stat()
+        match self.compare_with_origin()? {
+            Some(comparison) => comparison.stat(),
+            None => self.workspace()?.stat(),
+        }
     }
 
     /// Writes the commits that were made in the workspace to `file` as a git bundle, with their branches' names.
     /// Each further repository with new commits, such as a submodule, gets `file` with `.1`, `.2` and so on added.
     /// Without any, it writes nothing.
     pub fn bundle(&self, file: impl AsRef<Path>) -> Result<Vec<Bundle>> {
-        self.workspace()?.bundle(file.as_ref())
+        match self.compare_with_origin()? {
+            Some(comparison) => comparison.bundle(file.as_ref()),
+            None => self.workspace()?.bundle(file.as_ref()),
+        }
     }
 
     /// Makes the same changes in the host's folder. If a file changed on both sides, it writes nothing and fails
@@ -59,10 +70,29 @@ impl Sandbox {
     }
 
     pub(super) fn workspace(&self) -> Result<NamedWorkspace> {
-        let Some(workspace) = self.record.workspace(&self.store) else {
-            let remedy = "create one with --workspace DIR, or fetch files with `cinderbox cp`";
-            return Err(Error::invalid(format!("the sandbox {} has no workspace", self.name()), remedy));
-        };
-        NamedWorkspace::open(workspace, self.folder(), self.remote.clone())
+        match self.record.workspace(&self.store) {
+            Some(workspace) => NamedWorkspace::open(workspace, self.folder(), self.remote.clone()),
+            None if self.has_origin() => {
+                let name = self.name();
+                let message =
+                    format!("the sandbox {name} has no workspace to apply: a snapshot names no folder of yours");
+                let remedy =
+                    format!("run `cinderbox diff {name} | git apply` there, or create one with --workspace DIR");
+                Err(Error::invalid(message, remedy))
+            }
+            None => Err(self.no_workspace()),
+        }
+    }
+
+    fn compare_with_origin(&self) -> Result<Option<Comparison>> {
+        if !self.has_origin() {
+            return Ok(None);
+        }
+        self.read_origin()?.ok_or_else(|| self.no_workspace())?.compare(self.remote.clone()).map(Some)
+    }
+
+    fn no_workspace(&self) -> Error {
+        let remedy = "create one with --workspace DIR, or fetch files with `cinderbox cp`";
+        Error::invalid(format!("the sandbox {} has no workspace", self.name()), remedy)
     }
 }

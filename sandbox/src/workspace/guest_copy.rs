@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::baseline::Baseline;
 use super::bases::BaseWriter;
-use super::named::BASELINE_FILE;
+use super::named::NamedWorkspace;
 use super::send::Sent;
 use super::{GUEST_PATH, GitEnvironment, Workspace};
 use crate::agent::Transport;
@@ -36,17 +36,22 @@ pub fn starting_there<'a>(options: &Options, command: &'a Command) -> Result<Cow
 impl GuestCopy {
     /// Copies the folder into the guest, where it belongs to `owner`. The baseline of a named sandbox goes into that
     /// one's `folder`, for other processes.
+    /// With `updates`, the copy that the guest has is changed in place.
     pub fn send(
-        workspace: Workspace,
+        mut workspace: Workspace,
         transport: Arc<dyn Transport>,
         owner: Option<&str>,
         git: &GitEnvironment,
         folder: Option<&Path>,
-        _updates: bool,
+        updates: bool,
     ) -> Result<Self> {
-        let Sent { mut baseline, warnings } = workspace.send(transport, owner, git, folder.map(BaseWriter::new))?;
+        let bases = folder.map(BaseWriter::new);
+        let Sent { mut baseline, warnings } = match updates {
+            true => workspace.update(transport, owner, git, bases)?,
+            false => workspace.send(transport, owner, git, bases, None)?,
+        };
         if let Some(folder) = folder {
-            std::mem::take(&mut baseline).write(&folder.join(BASELINE_FILE))?;
+            NamedWorkspace::create(&workspace, &std::mem::take(&mut baseline), folder)?;
         }
         Ok(Self {
             workspace,

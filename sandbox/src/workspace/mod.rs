@@ -3,6 +3,7 @@
 //! `send` copies it in and notes a `baseline`. `fetch` reads the guest's tree and keeps what differs from that.
 //! `plan` holds those changes against the host's `folder`, and then they become a `patch`, or `apply` writes them.
 //! `git` makes the copy a repository, and `bundle` brings its commits back.
+//! `update` sends only what a `survey` of a snapshot's copy calls for, and `saved` compares with such a copy.
 //! Paths are bytes, relative to the folder, and made of checked names only.
 
 mod apply;
@@ -14,15 +15,21 @@ mod fetch;
 mod folder;
 pub mod git;
 mod guest_copy;
+mod guest_files;
 mod journal;
 mod merge;
 mod named;
 mod patch;
 mod plan;
 mod rules;
+mod saved;
+mod saved_rules;
 mod send;
+mod stream;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -39,6 +46,7 @@ use crate::types::{Applied, Options};
 pub use git::GitEnvironment;
 pub use guest_copy::{GuestCopy, starting_there};
 pub use named::NamedWorkspace;
+pub use saved::{Comparison, SavedWorkspace};
 
 /// Where the copy is in the guest.
 pub const GUEST_PATH: &str = "/workspace";
@@ -85,11 +93,13 @@ pub struct Workspace {
     room: u64,
     /// Where else to look for the guest's git: folders, each followed by a colon.
     search_path: Vec<u8>,
+    /// Folders that an update has kept although the host's rules do not ignore them. They never come back.
+    self_ignored: Vec<Vec<u8>>,
 }
 
 impl Workspace {
     pub fn new(store: &Store, root: &Path, room: u64) -> Self {
-        Self { store: store.clone(), root: root.into(), room, search_path: Vec::new() }
+        Self { store: store.clone(), root: root.into(), room, search_path: Vec::new(), self_ignored: Vec::new() }
     }
 
     /// Has the guest's git found where the sandbox's commands find it: on their `own` PATH, or on the image's.
@@ -102,6 +112,12 @@ impl Workspace {
 
 /// The folder that `options` grant, as a [`Workspace`] needs it.
 pub fn granted(store: &Store, options: &Options) -> Result<Option<PathBuf>> {
+    if options.update_workspace && options.grants.workspace.is_none() {
+        return Err(Error::invalid("there is no folder to update the workspace from", "add --workspace DIR"));
+    } else if options.update_workspace && options.snapshot.is_none() {
+        let remedy = "add --from SNAP, or leave out --update-workspace";
+        return Err(Error::invalid("only a snapshot has a workspace to update", remedy));
+    }
     options.grants.workspace.as_deref().map(|path| resolve(store, path)).transpose()
 }
 
@@ -129,14 +145,15 @@ pub fn rehearse(
 ) -> Result<Changes> {
     let workspace = Workspace::new(store, &resolve(store, root)?, room);
     let explain = |symptom| transport.explain(&symptom);
-    let mut baseline = workspace.write_tree(&mut std::io::sink(), &explain, &GitEnvironment::default(), None)?.baseline;
+    let mut baseline =
+        workspace.write_tree(&mut std::io::sink(), &explain, &GitEnvironment::default(), None, None)?.baseline;
     let fetched = workspace.fetch(transport, &baseline)?;
     workspace.diff(&fetched, &baseline, patch)?;
     workspace.apply(&fetched, &mut baseline, &mut Applied::default())
 }
 
 /// Counts a tree against the limits, which are the same in both directions.
-struct Allowance {
+pub struct Allowance {
     room: u64,
     bytes: u64,
     entries: usize,

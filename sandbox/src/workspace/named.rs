@@ -1,10 +1,12 @@
 //! The workspace of a named sandbox. Its baseline lies in the sandbox's folder, for any process to work with.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+
+use cinderbox_protocol::Bytes;
 
 use super::baseline::Baseline;
 use super::bases::{self, BaseWriter, Bases};
@@ -17,10 +19,12 @@ use super::plan::Plan;
 use super::{Changes, FileStat, GUEST_PATH, Workspace, as_path, show};
 use crate::agent::Transport;
 use crate::base::{Context, Error, ErrorKind, Result};
-use crate::store::{link, wait_for_lock};
+use crate::store::{link, sealed, wait_for_lock};
 use crate::types::{Applied, ApplyOptions, Bundle};
 
-pub(super) const BASELINE_FILE: &str = "workspace";
+const BASELINE_FILE: &str = "workspace";
+/// Lists the guest's folders that ignore themselves, if an update has found any.
+const IGNORED_FILE: &str = "workspace-ignored";
 const LOCK: &str = "workspace-lock";
 
 /// Nobody else changes the baseline while this exists.
@@ -32,8 +36,22 @@ pub struct NamedWorkspace {
 }
 
 impl NamedWorkspace {
+    /// Notes what has been sent to a new sandbox, in its `folder`.
+    pub(super) fn create(workspace: &Workspace, baseline: &Baseline, folder: &Path) -> Result<()> {
+        if !workspace.self_ignored.is_empty() {
+            let paths: Vec<Bytes> = workspace.self_ignored.iter().cloned().map(Into::into).collect();
+            fs::write(folder.join(IGNORED_FILE), sealed::encode(&paths)).on("write to", folder)?;
+        }
+        baseline.write(&folder.join(BASELINE_FILE))
+    }
+
     /// `folder` is the sandbox's.
-    pub fn open(workspace: Workspace, folder: &Path, transport: Arc<dyn Transport>) -> Result<Self> {
+    pub fn open(mut workspace: Workspace, folder: &Path, transport: Arc<dyn Transport>) -> Result<Self> {
+        let ignored = folder.join(IGNORED_FILE);
+        if ignored.exists() {
+            let paths: Vec<Bytes> = fs::read(&ignored).and_then(|bytes| sealed::decode(&bytes)).on("read", &ignored)?;
+            workspace.self_ignored = paths.into_iter().map(Into::into).collect();
+        }
         let named = Self { workspace, folder: folder.into(), transport, lock: wait_for_lock(&folder.join(LOCK))? };
         if Journal::exists(folder) {
             let mut baseline = named.baseline()?;
@@ -47,7 +65,8 @@ impl NamedWorkspace {
     pub fn inherit(from: &Path, to: &Path) -> Result<()> {
         let bases = bases::files_in(from)?;
         let names = bases.iter().filter_map(|path| path.file_name()?.to_str());
-        names.chain([BASELINE_FILE]).try_for_each(|name| link(from, to, name))
+        let ignored = from.join(IGNORED_FILE).exists().then_some(IGNORED_FILE);
+        names.chain(ignored).chain([BASELINE_FILE]).try_for_each(|name| link(from, to, name))
     }
 
     pub fn diff(self, patch: &mut dyn Write) -> Result<Changes> {
@@ -64,16 +83,7 @@ impl NamedWorkspace {
 
     pub fn bundle(&self, file: &Path) -> Result<Vec<Bundle>> {
         let (_, fetched) = self.fetch()?;
-        fetched.has_all_repositories()?;
-        let (mut bundler, mut bundles) = (Bundler::new(&self.workspace, &self.transport), Vec::new());
-        for folder in &fetched.repositories {
-            let path = match bundles.len() {
-                0 => file.into(),
-                number => file.with_added_extension(number.to_string()),
-            };
-            bundler.save(folder, || Ok(path), &mut bundles)?;
-        }
-        Ok(bundles)
+        Bundler::new(&self.workspace, &self.transport).save_all(&fetched, file)
     }
 
     pub fn apply(&self, options: &ApplyOptions, applied: &mut Applied) -> Result<Changes> {

@@ -9,7 +9,7 @@ use flate2::read::ZlibEncoder;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use similar::{Algorithm, DiffOp, DiffTag};
 
-use super::baseline::{Baseline, Kind, digest_all};
+use super::baseline::{Baseline, Kind, Version, digest_all};
 use super::fetch::{Blob, Fetched};
 use super::folder::{Folder, Found};
 use super::plan::{Plan, Step, Verdict};
@@ -22,12 +22,18 @@ pub const MAX_TEXT: u64 = 8 << 20;
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 const CONTEXT: usize = 3;
 
+pub struct Change<'a> {
+    pub path: &'a [u8],
+    pub old: Side<'a>,
+    pub new: Side<'a>,
+}
+
 /// One side of a change.
 #[derive(Clone, Copy)]
-enum Side<'a> {
+pub enum Side<'a> {
     Absent,
-    Host { path: &'a [u8], kind: Kind, len: u64 },
-    Guest(&'a Blob),
+    Host { folder: &'a Folder, path: &'a [u8], version: Version, len: u64 },
+    Guest(&'a Fetched, &'a Blob),
 }
 
 impl Workspace {
@@ -42,115 +48,104 @@ impl Plan<'_> {
     pub fn write_patch(&self, output: &mut dyn Write) -> io::Result<()> {
         let mut output = BufWriter::new(output);
         for step in self.steps.iter().filter(|step| matches!(step.verdict, Verdict::Pending | Verdict::Conflict)) {
-            self.write_step(step, &mut output)?;
+            self.change(step).write(self.fetched.uses_sha256, &mut output)?;
         }
         output.flush()
     }
 
     pub fn stat(&self) -> io::Result<Vec<FileStat>> {
-        let mut stats = Vec::new();
-        for step in self.steps.iter().filter(|step| step.verdict != Verdict::Settled) {
-            let lines = self.texts(step)?.map(|(old, new)| {
-                let edits =
-                    diff_lines(&lines(&old), &lines(&new)).into_iter().filter(|edit| edit.tag() != DiffTag::Equal);
-                edits.fold((0, 0), |sum, edit| (sum.0 + edit.new_range().len(), sum.1 + edit.old_range().len()))
-            });
-            stats.push(FileStat {
-                path: as_path(step.path).into(),
-                lines,
-                is_conflict: step.verdict != Verdict::Pending,
-            });
-        }
-        Ok(stats)
+        let steps = self.steps.iter().filter(|step| step.verdict != Verdict::Settled);
+        steps.map(|step| self.change(step).stat(step.verdict != Verdict::Pending)).collect()
     }
 
-    /// The host's file and the guest's, if both are text.
-    pub fn texts(&self, step: &Step) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
-        let (host, guest) = sides(step);
-        Ok(self.text(host)?.zip(self.text(guest)?))
+    /// From the host's file to the guest's.
+    pub fn change<'a>(&'a self, &Step { path, old, new, .. }: &Step<'a>) -> Change<'a> {
+        let folder = &self.folder;
+        let old = old.map(|(stat, version)| Side::Host { folder, path, version, len: stat.st_size.unsigned_abs() });
+        Change { path, old: old.unwrap_or(Side::Absent), new: Side::fetched(self.fetched, new) }
     }
+}
 
-    fn write_step(&self, step: &Step, output: &mut dyn Write) -> io::Result<()> {
-        let (&Step { path, old, new, .. }, (host, guest)) = (step, sides(step));
-        match old.map(|(_, version)| version).zip(new.map(|blob| blob.version)) {
-            Some((old, new)) if (old.kind == Kind::Symlink) != (new.kind == Kind::Symlink) => {
-                self.write_file(path, host, Side::Absent, output)?;
-                self.write_file(path, Side::Absent, guest, output)
+impl Change<'_> {
+    pub fn write(&self, uses_sha256: bool, output: &mut dyn Write) -> io::Result<()> {
+        let Self { path, old, new } = *self;
+        match old.version().zip(new.version()) {
+            Some((before, after)) if (before.kind == Kind::Symlink) != (after.kind == Kind::Symlink) => {
+                write_file(path, old, Side::Absent, uses_sha256, output)?;
+                write_file(path, Side::Absent, new, uses_sha256, output)
             }
-            Some((old, new)) if old.hash == new.hash => output.write_all(header(path, host, guest).as_bytes()),
-            _ => self.write_file(path, host, guest, output),
+            Some((before, after)) if before.hash == after.hash => output.write_all(header(path, old, new).as_bytes()),
+            _ => write_file(path, old, new, uses_sha256, output),
         }
     }
 
-    fn write_file(&self, path: &[u8], old: Side, new: Side, output: &mut dyn Write) -> io::Result<()> {
-        let mode = old.mode().filter(|_| old.mode() == new.mode()).map(|mode| format!(" {mode}")).unwrap_or_default();
-        let header = format!("{}index {}..{}{mode}\n", header(path, old, new), self.id(old)?, self.id(new)?);
-        if let (Some(before), Some(after)) = (self.text(old)?, self.text(new)?) {
-            let name = |side: Side, prefix| side.mode().map_or("/dev/null".into(), |_| quote(prefix, path));
-            let (names, hunks) =
-                (format!("--- {}\n+++ {}\n", name(old, "a/"), name(new, "b/")), hunks(&before, &after));
-            if hunks.is_empty() {
-                return output.write_all(header.as_bytes());
-            } else if is_harmless(&hunks) {
-                return [header.as_bytes(), names.as_bytes(), &hunks]
-                    .iter()
-                    .try_for_each(|part| output.write_all(part));
-            }
-            // One odd character must not hide a change from its reader. git skips these lines.
-            (names + &printable(&hunks)).lines().try_for_each(|line| writeln!(output, "# {line}"))?;
-        }
-        write!(output, "{header}GIT binary patch\nliteral {}\n", new.len())?;
-        write_base85(ZlibEncoder::new(self.open(new)?, Compression::fast()), output)
+    pub fn stat(&self, is_conflict: bool) -> io::Result<FileStat> {
+        let lines = self.texts()?.map(|(old, new)| {
+            let edits = diff_lines(&lines(&old), &lines(&new)).into_iter().filter(|edit| edit.tag() != DiffTag::Equal);
+            edits.fold((0, 0), |sum, edit| (sum.0 + edit.new_range().len(), sum.1 + edit.old_range().len()))
+        });
+        Ok(FileStat { path: as_path(self.path).into(), lines, is_conflict })
     }
 
-    fn open<'a>(&'a self, side: Side<'a>) -> io::Result<Box<dyn Read + 'a>> {
-        let found = match side {
-            Side::Absent => return Ok(Box::new(io::empty())),
-            Side::Guest(blob) => return Ok(Box::new(self.fetched.read(blob))),
-            Side::Host { path, .. } => self.folder.find(path)?,
+    /// The old file and the new one, if both are text.
+    pub fn texts(&self) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
+        Ok(self.old.text()?.zip(self.new.text()?))
+    }
+}
+
+impl<'a> Side<'a> {
+    pub fn fetched(fetched: &'a Fetched, blob: Option<&'a Blob>) -> Self {
+        blob.map_or(Self::Absent, |blob| Self::Guest(fetched, blob))
+    }
+
+    fn open(self) -> io::Result<Box<dyn Read + 'a>> {
+        let found = match self {
+            Self::Absent => return Ok(Box::new(io::empty())),
+            Self::Guest(fetched, blob) => return Ok(Box::new(fetched.read(blob))),
+            Self::Host { folder, path, .. } => folder.find(path)?,
         };
         let contents = if let Found::Node(stat, node) = found { node.contents(&stat) } else { None };
         let (_, contents) = contents.ok_or_else(|| io::Error::other("a file changed on the host just now"))?;
-        Ok(Box::new(contents.take(side.len())))
+        Ok(Box::new(contents.take(self.len())))
     }
 
-    fn text(&self, side: Side) -> io::Result<Option<Vec<u8>>> {
-        if side.len() > MAX_TEXT {
+    fn text(self) -> io::Result<Option<Vec<u8>>> {
+        if self.len() > MAX_TEXT {
             return Ok(None);
         }
         let mut text = Vec::new();
-        self.open(side)?.read_to_end(&mut text)?;
+        self.open()?.read_to_end(&mut text)?;
         Ok((!text.contains(&0)).then_some(text))
     }
 
     /// What git calls these contents. It applies a binary patch only if they match.
-    fn id(&self, side: Side) -> io::Result<String> {
-        let algorithm = if self.fetched.uses_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY };
-        if matches!(side, Side::Absent) {
+    fn id(self, uses_sha256: bool) -> io::Result<String> {
+        let algorithm = if uses_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY };
+        if matches!(self, Self::Absent) {
             return Ok("00".repeat(algorithm.output_len()));
         }
         let mut context = digest::Context::new(algorithm);
-        context.update(format!("blob {}\0", side.len()).as_bytes());
-        digest_all(&mut context, self.open(side)?)?;
+        context.update(format!("blob {}\0", self.len()).as_bytes());
+        digest_all(&mut context, self.open()?)?;
         Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
     }
-}
 
-impl Side<'_> {
     fn len(self) -> u64 {
         match self {
             Self::Absent => 0,
-            Self::Host { len, .. } | Self::Guest(&Blob { len, .. }) => len,
+            Self::Host { len, .. } | Self::Guest(_, &Blob { len, .. }) => len,
+        }
+    }
+
+    fn version(self) -> Option<Version> {
+        match self {
+            Self::Absent => None,
+            Self::Host { version, .. } | Self::Guest(_, &Blob { version, .. }) => Some(version),
         }
     }
 
     fn mode(self) -> Option<&'static str> {
-        let kind = match self {
-            Self::Absent => return None,
-            Self::Host { kind, .. } => kind,
-            Self::Guest(blob) => blob.version.kind,
-        };
-        Some(match kind {
+        Some(match self.version()?.kind {
             Kind::File => "100644",
             Kind::Executable => "100755",
             Kind::Symlink => "120000",
@@ -158,10 +153,22 @@ impl Side<'_> {
     }
 }
 
-/// The host's and the guest's.
-fn sides<'a>(&Step { path, old, new, .. }: &Step<'a>) -> (Side<'a>, Side<'a>) {
-    let host = old.map(|(stat, version)| Side::Host { path, kind: version.kind, len: stat.st_size.unsigned_abs() });
-    (host.unwrap_or(Side::Absent), new.map_or(Side::Absent, Side::Guest))
+fn write_file(path: &[u8], old: Side, new: Side, uses_sha256: bool, output: &mut dyn Write) -> io::Result<()> {
+    let mode = old.mode().filter(|_| old.mode() == new.mode()).map(|mode| format!(" {mode}")).unwrap_or_default();
+    let header = format!("{}index {}..{}{mode}\n", header(path, old, new), old.id(uses_sha256)?, new.id(uses_sha256)?);
+    if let (Some(before), Some(after)) = (old.text()?, new.text()?) {
+        let name = |side: Side, prefix| side.mode().map_or("/dev/null".into(), |_| quote(prefix, path));
+        let (names, hunks) = (format!("--- {}\n+++ {}\n", name(old, "a/"), name(new, "b/")), hunks(&before, &after));
+        if hunks.is_empty() {
+            return output.write_all(header.as_bytes());
+        } else if is_harmless(&hunks) {
+            return [header.as_bytes(), names.as_bytes(), &hunks].iter().try_for_each(|part| output.write_all(part));
+        }
+        // One odd character must not hide a change from its reader. git skips these lines.
+        (names + &printable(&hunks)).lines().try_for_each(|line| writeln!(output, "# {line}"))?;
+    }
+    write!(output, "{header}GIT binary patch\nliteral {}\n", new.len())?;
+    write_base85(ZlibEncoder::new(new.open()?, Compression::fast()), output)
 }
 
 pub fn lines(text: &[u8]) -> Vec<&[u8]> {

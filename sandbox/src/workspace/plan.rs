@@ -90,7 +90,7 @@ impl<'a> Plan<'a> {
             if step.verdict != Verdict::Conflict || kinds.contains(&Kind::Symlink) {
                 continue;
             }
-            let Some((our_text, their_text)) = self.texts(step)? else { continue };
+            let Some((our_text, their_text)) = self.change(step).texts()? else { continue };
             let Some(text) = bases.text(base).and_then(|base| merge(&base, &our_text, &their_text)) else { continue };
             let kind = if ours.kind == base.kind { theirs.version.kind } else { ours.kind };
             let version = Version::of(kind, text.as_slice())?;

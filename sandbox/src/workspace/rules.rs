@@ -1,4 +1,5 @@
 //! Which paths belong to a workspace. Only the host's files have a say, in both directions.
+//! Where the host has no folder, those of the snapshot take their place.
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
@@ -8,20 +9,24 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::io::Errno;
 
 use super::git::{self, Repository};
-use super::{Workspace, as_path, join, split};
+use super::guest_files::GuestFiles;
+use super::saved_rules::{IgnoreFiles, SavedRules};
+use super::{GUEST_PATH, Workspace, as_path, join, split};
 use crate::base::{Context, Result, text_file};
 
 /// Follows a walk, with the rules of each folder that it is in.
 pub struct Rules {
     root: PathBuf,
-    /// The store, and the repository wherever `.git` leads.
+    /// The store, the repository wherever `.git` leads, and the guest's folders that ignore themselves.
     barred: Vec<PathBuf>,
     tracked: BTreeSet<Vec<u8>>,
     levels: Vec<Level>,
     /// What `.cinderboxignore` has kept out, although git's history holds it too.
     hidden: Vec<Vec<u8>>,
     /// That of the root, which may begin above it.
-    pub repository: Option<Repository>,
+    repository: Option<Repository>,
+    /// If present, nothing is read from the host.
+    saved: Option<SavedRules>,
 }
 
 struct Level {
@@ -49,21 +54,48 @@ pub enum Reach {
 }
 
 impl Rules {
-    pub fn new(Workspace { store, root, .. }: &Workspace) -> Result<Self> {
+    pub fn new(Workspace { store, root, self_ignored, .. }: &Workspace) -> Result<Self> {
         let found = root.ancestors().find_map(|top| Some((top, Repository::at(top)?)));
         let (top, repository) = found.map_or((root.as_path(), None), |(top, repository)| (top, Some(repository)));
         let mut folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(top)).collect();
         folders.reverse();
+        let self_ignored = self_ignored.iter().map(|path| root.join(as_path(path)));
         let mut rules = Self {
             root: root.clone(),
-            barred: store.root().canonicalize().into_iter().collect(),
+            barred: store.root().canonicalize().into_iter().chain(self_ignored).collect(),
             tracked: BTreeSet::new(),
             levels: Vec::new(),
             hidden: Vec::new(),
             repository,
+            saved: None,
         };
         folders.into_iter().try_for_each(|folder| rules.push_level(folder, Reach::All))?;
         Ok(rules)
+    }
+
+    /// Those of the snapshot that `guest` was restored from. Walk its tree first, and then release it.
+    pub fn of_snapshot(guest: GuestFiles) -> Result<Self> {
+        let mut rules = Self {
+            root: GUEST_PATH.into(),
+            barred: Vec::new(),
+            tracked: BTreeSet::new(),
+            levels: Vec::new(),
+            hidden: Vec::new(),
+            repository: None,
+            saved: Some(SavedRules::new(guest)),
+        };
+        rules.enter(b"", Reach::All).map(|()| rules)
+    }
+
+    pub fn release_guest(&mut self) {
+        if let Some(saved) = &mut self.saved {
+            saved.release_guest();
+        }
+    }
+
+    pub fn uses_sha256(&self) -> bool {
+        self.saved.as_ref().is_some_and(|saved| saved.uses_sha256)
+            || self.repository.as_ref().is_some_and(Repository::uses_sha256)
     }
 
     fn push_level(&mut self, folder: &Path, reach: Reach) -> Result<()> {
@@ -76,8 +108,9 @@ impl Rules {
             self.tracked.extend(repository.tracked().into_iter().filter_map(inside));
         }
         let exclude = repository.as_ref().map(|repository| repository.common.join("info/exclude"));
-        let git = patterns(folder, exclude.into_iter().chain([folder.join(".gitignore")]))?;
-        self.levels.push(Level { git, own: patterns(folder, [folder.join(".cinderboxignore")])?, reach, repository });
+        let git = patterns(folder, &read_all(exclude.into_iter().chain([folder.join(".gitignore")]))?)?;
+        let own = patterns(folder, &read_all([folder.join(".cinderboxignore")])?)?;
+        self.levels.push(Level { git, own, reach, repository });
         Ok(())
     }
 
@@ -136,7 +169,13 @@ impl Rules {
     }
 
     pub fn enter(&mut self, path: &[u8], reach: Reach) -> Result<()> {
-        self.push_level(&self.root.join(as_path(path)), reach)
+        let folder = self.root.join(as_path(path));
+        let Some(saved) = &mut self.saved else { return self.push_level(&folder, reach) };
+        self.tracked.extend(saved.read(path)?);
+        let none = IgnoreFiles::default();
+        let IgnoreFiles { git, own } = saved.of(path).unwrap_or(&none);
+        self.levels.push(Level { git: patterns(&folder, git)?, own: patterns(&folder, own)?, reach, repository: None });
+        Ok(())
     }
 
     pub fn leave(&mut self) {
@@ -158,15 +197,22 @@ impl Rules {
 }
 
 /// A file that cannot be used is an error, for its secrets would go in otherwise.
-fn patterns(folder: &Path, files: impl IntoIterator<Item = PathBuf>) -> Result<Gitignore> {
-    let mut builder = GitignoreBuilder::new(folder);
+fn read_all(files: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Vec<u8>>> {
+    let mut texts = Vec::new();
     for file in files {
-        let text = match file.metadata().map(|about| about.is_file()).map_err(|error| Errno::from_io_error(&error)) {
-            Ok(false) | Err(Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => continue,
-            _ => text_file::read(&file)?,
-        };
+        match file.metadata().map(|about| about.is_file()).map_err(|error| Errno::from_io_error(&error)) {
+            Ok(false) | Err(Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
+            _ => texts.push(text_file::read(&file)?),
+        }
+    }
+    Ok(texts)
+}
+
+fn patterns(folder: &Path, texts: &[Vec<u8>]) -> Result<Gitignore> {
+    let mut builder = GitignoreBuilder::new(folder);
+    for text in texts {
         // A byte of another encoding matches any one byte.
-        for line in String::from_utf8_lossy(&text).replace('\u{fffd}', "?").lines() {
+        for line in String::from_utf8_lossy(text).trim_start_matches('\u{feff}').replace('\u{fffd}', "?").lines() {
             // As to git, a malformed pattern matches nothing.
             let _ = builder.add_line(None, &escape_braces(line));
         }

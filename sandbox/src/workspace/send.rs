@@ -1,11 +1,12 @@
 //! Copies the host's folder into the guest as one tree, and hashes the very bytes that it sends.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use cinderbox_protocol::tree::{Entry, Item, MAX_CHUNK};
+use cinderbox_protocol::tree::{Entry, Item, MAX_CHUNK, Time};
 use cinderbox_protocol::{Request, frame};
 use rustix::fs::{FileType, Stat};
 
@@ -15,24 +16,38 @@ use super::folder::{Folder, Node};
 use super::git::{Export, GitEnvironment, Repository, Selection};
 use super::patch::MAX_TEXT;
 use super::rules::{History, Reach, Rules};
+use super::survey::GuestFile;
 use super::{Allowance, GUEST_PATH, Workspace, as_path, failure, join, show, split};
 use crate::agent::{Transport, copy};
-use crate::base::{Context, Error, Result, to_bytes};
+use crate::base::{Context, Error, Result, now, to_bytes};
 
 const GIT: &[u8] = b".git";
 
+/// What the guest had before an update.
+#[derive(Clone, Copy)]
+pub struct Earlier<'a> {
+    pub files: &'a BTreeMap<Vec<u8>, GuestFile>,
+    /// They stay where they are, so only those that differ are sent.
+    pub stays: bool,
+}
+
 impl Workspace {
-    /// Replaces the guest's copy, which then belongs to `owner`. `bases` gets the text files.
+    /// Replaces the guest's copy, unless that is to stay. What is sent belongs to `owner`. `bases` gets the text files.
     pub(super) fn send(
         &self,
         transport: Arc<dyn Transport>,
         owner: Option<&str>,
         git: &GitEnvironment,
         bases: Option<BaseWriter>,
+        earlier: Option<Earlier<'_>>,
     ) -> Result<Sent> {
-        let request = Request::CopyOver { destination: to_bytes(GUEST_PATH), owner: owner.map(String::from) };
+        let (destination, owner) = (to_bytes(GUEST_PATH), owner.map(String::from));
+        let request = match earlier {
+            Some(Earlier { stays: true, .. }) => Request::CopyIn { destination, name: None, owner },
+            _ => Request::CopyOver { destination, owner },
+        };
         let mut connection = copy::begin(&transport, request)?;
-        let sent = self.write_tree(&mut connection, &|symptom| transport.explain(&symptom), git, bases);
+        let sent = self.write_tree(&mut connection, &|symptom| transport.explain(&symptom), git, bases, earlier);
         if sent.is_ok() || connection.has_spoken() {
             copy::confirm(&mut connection).map_err(|error| match error.summary().contains("no space left") {
                 true => error.with_remedy("list large files in .cinderboxignore, or give a larger --disk"),
@@ -48,6 +63,7 @@ impl Workspace {
         explain: &dyn Fn(io::Error) -> Error,
         git: &GitEnvironment,
         bases: Option<BaseWriter>,
+        earlier: Option<Earlier<'_>>,
     ) -> Result<Sent> {
         let mut sender = Sender {
             workspace: self,
@@ -59,6 +75,7 @@ impl Workspace {
             allowance: Allowance::new(self.room),
             history_bytes: 0,
             bases,
+            earlier,
             sent: Sent::default(),
         };
         let outcome = sender.root(&Folder::open(&self.root)?);
@@ -87,6 +104,7 @@ struct Sender<'a> {
     /// How much of that the repositories have taken.
     history_bytes: u64,
     bases: Option<BaseWriter>,
+    earlier: Option<Earlier<'a>>,
     sent: Sent,
 }
 
@@ -123,10 +141,12 @@ impl Sender<'_> {
                 }
                 Node::Symlink(target) => {
                     let version = Version::of_symlink(&target);
-                    self.item(&Item::Symlink(entry, target.into())).map(|()| version)?
+                    if let Some(entry) = self.to_send(&path, entry, Some(version)) {
+                        self.item(&Item::Symlink(entry, target.into()))?;
+                    }
+                    version
                 }
-                // A file that grows is cut at the size that it had.
-                Node::File(file) => self.file(&path, entry, file.take(stat.st_size.unsigned_abs()), true)?,
+                Node::File(file) => self.working_file(&path, entry, file, stat.st_size.unsigned_abs())?,
             };
             self.sent.baseline.0.insert(path, version);
         }
@@ -136,6 +156,44 @@ impl Sender<'_> {
                 let place = if at.is_empty() { "the sandbox".into() } else { format!("the sandbox's {}", show(at)) };
                 self.sent.warnings.push(format!("git will not work in {place}: {reason}"));
                 Ok(())
+            }
+        }
+    }
+
+    /// A file that grows is cut at the `len` that it had.
+    fn working_file(&mut self, path: &[u8], entry: Entry, mut file: File, len: u64) -> Result<Version> {
+        let (mut version, mut text) = (None, Vec::new());
+        if self.earlier.and_then(|earlier| earlier.files.get(path)).is_some_and(|old| old.len == len) {
+            let mut contents = (&file).take(len);
+            if self.bases.is_some() {
+                contents.by_ref().take(MAX_TEXT + 1).read_to_end(&mut text).map_err(unreadable(path))?;
+            }
+            version = Some(
+                Version::of(Kind::of_file(entry.mode), text.as_slice().chain(contents)).map_err(unreadable(path))?,
+            );
+            file.rewind().map_err(unreadable(path))?;
+        }
+        match (self.to_send(path, entry.clone(), version), version) {
+            (None, Some(version)) => self.bases.as_mut().map_or(Ok(()), |it| it.add(version, &text)).map(|()| version),
+            (dated, _) => self.file(path, dated.unwrap_or(entry), file.take(len), true),
+        }
+    }
+
+    /// `entry` with the times that it is to have, unless the guest has that very file. `version` is the host's, if the
+    /// guest's could be the same.
+    fn to_send(&self, path: &[u8], entry: Entry, version: Option<Version>) -> Option<Entry> {
+        let Some(earlier) = self.earlier else { return Some(entry) };
+        let same = earlier.files.get(path).zip(version).filter(|(old, new)| old.version.hash == new.hash);
+        match same {
+            Some((old, new)) if earlier.stays && old.version == new && old.entry.mode == entry.mode => None,
+            Some((old, _)) => Some(Entry { accessed: old.entry.accessed, modified: old.entry.modified, ..entry }),
+            // With the host's time, it could seem older than what was built from the snapshot's file.
+            None => {
+                let now = now();
+                Some(Entry {
+                    modified: Time { seconds: now.as_secs().cast_signed(), nanoseconds: now.subsec_nanos() },
+                    ..entry
+                })
             }
         }
     }

@@ -17,8 +17,10 @@ use cinderbox_protocol::tree::Draft;
 
 pub use self::header::Header;
 use super::baseline::{Kind, Version};
+use super::fetch::Fetched;
 use super::git::{lfs_object, parse_sha256};
-use super::{GUEST_PATH, TIMEOUTS, Workspace, as_path, show};
+use super::guest_files::in_guest;
+use super::{TIMEOUTS, Workspace, as_path, show};
 use crate::agent::{Connection, Process, Transport};
 use crate::base::{Context, Error, ErrorKind, Result, Tail, one_line, printable, random_name, to_bytes};
 use crate::store::{create_folder, staging};
@@ -32,11 +34,31 @@ pub struct Bundler<'a> {
     transport: &'a Arc<dyn Transport>,
     room: u64,
     began: Instant,
+    /// The workspace's root is a folder of the host's.
+    has_checkout: bool,
 }
 
 impl<'a> Bundler<'a> {
     pub fn new(workspace: &'a Workspace, transport: &'a Arc<dyn Transport>) -> Self {
-        Self { workspace, transport, room: workspace.room, began: Instant::now() }
+        Self { workspace, transport, room: workspace.room, began: Instant::now(), has_checkout: true }
+    }
+
+    pub fn without_checkout(self) -> Self {
+        Self { has_checkout: false, ..self }
+    }
+
+    /// The first repository with new commits gets `file`, and each further one a number after that.
+    pub fn save_all(&mut self, fetched: &Fetched, file: &Path) -> Result<Vec<Bundle>> {
+        fetched.has_all_repositories()?;
+        let mut bundles = Vec::new();
+        for folder in &fetched.repositories {
+            let path = match bundles.len() {
+                0 => file.into(),
+                number => file.with_added_extension(number.to_string()),
+            };
+            self.save(folder, || Ok(path), &mut bundles)?;
+        }
+        Ok(bundles)
     }
 
     /// Whether no further repository can be tried.
@@ -74,7 +96,7 @@ impl<'a> Bundler<'a> {
         while list.read_exact(&mut line).is_ok() {
             let hash = parse_sha256(&line[..64]).ok_or_else(|| invalid("the guest's list of them is not valid"))?;
             let name = lfs_object(&String::from_utf8_lossy(&line[..64]));
-            let source = guest_path(folder).join(".git/lfs/objects").join(&name);
+            let source = in_guest(folder).join(".git/lfs/objects").join(&name);
             let mut file =
                 self.run(["cat".as_ref(), source.as_os_str().as_bytes()])?.ok_or_else(|| invalid("one is empty"))?;
             if Version::of(Kind::File, &mut file).to("read one")?.hash != hash {
@@ -92,8 +114,9 @@ impl<'a> Bundler<'a> {
     fn fetch_command(&self, folder: &[u8], bundle: &Path) -> String {
         let top = self.workspace.root.join(as_path(folder));
         // Only a folder that the host has can be named in a command, since its name is then no guest's text.
-        let is_the_hosts = folder.is_empty()
+        let is_there =
             || top.join(".git").symlink_metadata().is_ok() && top.canonicalize().is_ok_and(|real| real == top);
+        let is_the_hosts = self.has_checkout && (folder.is_empty() || is_there());
         format!(
             "git{} -c transfer.fsckObjects=true fetch --no-tags --no-recurse-submodules {} 'refs/*:refs/cinderbox/{:.8}/*'",
             if is_the_hosts { format!(" -C {}", shell_word(&top)) } else { String::new() },
@@ -103,7 +126,7 @@ impl<'a> Bundler<'a> {
     }
 
     fn ask(&mut self, mode: &str, folder: &[u8]) -> Result<Option<BufReader<File>>> {
-        let (path, search_path) = (guest_path(folder), &self.workspace.search_path);
+        let (path, search_path) = (in_guest(folder), &self.workspace.search_path);
         let words = ["/bin/sh", "-c", SCRIPT, "sh", mode].map(str::as_bytes);
         self.run(words.into_iter().chain([path.as_os_str().as_bytes(), search_path]))
     }
@@ -133,10 +156,6 @@ impl<'a> Bundler<'a> {
     fn time_left(&self) -> Duration {
         self.transport.timeout().saturating_mul(TIMEOUTS).saturating_sub(self.began.elapsed())
     }
-}
-
-fn guest_path(folder: &[u8]) -> PathBuf {
-    Path::new(GUEST_PATH).join(as_path(folder))
 }
 
 fn invalid(cause: &str) -> Error {

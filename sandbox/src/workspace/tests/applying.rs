@@ -112,7 +112,7 @@ fn large_ignored_files_are_cut_short_and_their_neighbours_are_not() {
         Source::open(&guest).unwrap().send_heeding(&mut output, &mut || declined.try_recv().ok()).unwrap()
     });
     let decline = |number| _ = decline.send(number);
-    let fetched = bench.workspace.read_tree(&mut input, &decline, &explain, &bench.baseline, Duration::MAX).unwrap();
+    let fetched = bench.read_tree(Stream::new(&mut input, &decline, &explain, ROOM, Duration::MAX)).unwrap();
     assert!(agent.join().unwrap().bytes < 16 << 20);
     bench.workspace.apply(&fetched, &mut bench.baseline, &mut Applied::default()).unwrap();
     bench.sh("guest", "rm -r junk */junk*");

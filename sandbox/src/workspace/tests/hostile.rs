@@ -97,6 +97,6 @@ fn an_endless_or_slow_tree_ends() {
         assert!(error.contains(expected), "{error}");
     }
     let whole = stream(&[folder(""), Item::End]);
-    let late = bench.workspace.read_tree(&mut whole.as_slice(), &drop, &explain, &bench.baseline, Duration::ZERO);
+    let late = bench.read_tree(Stream::new(&mut whole.as_slice(), &drop, &explain, ROOM, Duration::ZERO));
     assert!(late.err().unwrap().summary().contains("too slow"));
 }

@@ -4,6 +4,7 @@ mod applying;
 mod checkouts;
 mod commits;
 mod hostile;
+mod updating;
 mod walking;
 
 use std::io::{self, Read};
@@ -14,7 +15,9 @@ use cinderbox_protocol::tree::{self, Destination, Source, Trust};
 
 use super::baseline::Baseline;
 use super::fetch::Fetched;
+use super::rules::Rules;
 use super::send::Sent;
+use super::stream::Stream;
 use super::*;
 
 const ROOM: u64 = 32 << 20;
@@ -43,7 +46,7 @@ impl Bench {
         let mut stream = Vec::new();
         let git = GitEnvironment::new(bench.variables());
         Sent { baseline: bench.baseline, warnings: bench.warnings } =
-            bench.workspace.write_tree(&mut stream, &explain, &git, None).unwrap();
+            bench.workspace.write_tree(&mut stream, &explain, &git, None, None).unwrap();
         let guest = Destination { path: &bench.path("guest"), name: None, trust: Trust::None { limit: ROOM } };
         tree::receive(&mut stream.as_slice(), &guest).unwrap();
         bench
@@ -87,7 +90,11 @@ impl Bench {
     }
 
     fn read(&self, mut stream: impl Read) -> Result<Fetched> {
-        self.workspace.read_tree(&mut stream, &drop, &explain, &self.baseline, Duration::MAX)
+        self.read_tree(Stream::new(&mut stream, &drop, &explain, ROOM, Duration::MAX))
+    }
+
+    fn read_tree(&self, stream: Stream<'_>) -> Result<Fetched> {
+        self.workspace.read_tree(stream, &mut Rules::new(&self.workspace)?, &self.baseline)
     }
 
     fn fetch(&self) -> Fetched {

@@ -66,7 +66,11 @@ fn the_store_is_no_part_of_a_workspace() {
 fn a_file_that_is_too_large_is_refused_before_it_is_read() {
     let (bench, mut stream) = (Bench::new(""), Vec::new());
     bench.sh("host", "truncate -s 1T huge");
-    let error =
-        bench.workspace.write_tree(&mut stream, &explain, &GitEnvironment::default(), None).err().unwrap().to_string();
+    let error = bench
+        .workspace
+        .write_tree(&mut stream, &explain, &GitEnvironment::default(), None, None)
+        .err()
+        .unwrap()
+        .to_string();
     assert!(error.contains("with huge") && error.contains("--disk") && stream.is_empty(), "{error}");
 }
