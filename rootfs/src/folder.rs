@@ -145,13 +145,15 @@ fn xattrs(
     list: impl Fn(&mut [u8]) -> rustix::io::Result<usize>,
     get: impl Fn(&[u8], &mut [u8]) -> rustix::io::Result<usize>,
 ) -> rustix::io::Result<Xattrs> {
-    // Given no room, these calls return the size.
+    // Linux allows no longer list and no larger value.
     let fetch = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
-        let mut bytes = vec![0; call(&mut [])?];
-        if !bytes.is_empty() {
-            let len = call(&mut bytes)?;
-            bytes.truncate(len);
+        let mut bytes = vec![0; 256];
+        let mut len = call(&mut bytes);
+        if len == Err(Errno::RANGE) {
+            bytes.resize(64 << 10, 0);
+            len = call(&mut bytes);
         }
+        bytes.truncate(len?);
         Ok(bytes)
     };
     let names = match fetch(&list) {

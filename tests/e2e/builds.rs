@@ -109,7 +109,8 @@ fn a_run_line_reaches_only_what_is_granted_and_the_image_has_no_secret_and_no_ca
     });
     let dockerfile = format!(
         "FROM default\nRUN --mount=type=secret,id=token curl -sSH \"Authorization: $(cat /run/secrets/token)\" \
-         https://{HOST}:{port} >/answer; cp /etc/ssl/certs/ca-certificates.crt /copy"
+         https://{HOST}:{port} >/answer; cp /etc/ssl/certs/ca-certificates.crt /copy; \
+         python3 -c 'import os; os.setxattr(\"/answer\", \"user.kept\", b\"yes\")'"
     );
     let context = scratch.root().join("context");
     fs::create_dir(&context).unwrap();
@@ -118,8 +119,9 @@ fn a_run_line_reaches_only_what_is_granted_and_the_image_has_no_secret_and_no_ca
     let granted = home.cinderbox(&["build", "-t", "built", "--secret", &secret, context.to_str().unwrap()]);
     granted.env("TOKEN", "the-real-value").env("SSL_CERT_FILE", scratch.path("root.pem")).finish().exited(0);
 
-    let script = "cat /answer; cmp /copy /etc/ssl/certs/ca-certificates.crt; test ! -e /run/secrets";
-    assert_eq!(in_image(&home, "built", script), "yes");
+    let script = r#"cat /answer; cmp /copy /etc/ssl/certs/ca-certificates.crt; test ! -e /run/secrets
+        python3 -c 'import os; print(os.getxattr("/answer", "user.kept"))'"#;
+    assert_eq!(in_image(&home, "built", script), "yesb'yes'\n");
     let ca = fs::read_to_string(home.root().join("authority/certificate.pem")).unwrap();
     let image = fs::read(home.root().join("tags/built/image")).unwrap();
     for text in [ca.lines().nth(4).unwrap(), "the-real-value", "cinderbox_secret_", "cinderbox-ca", "cinderbox.crt"] {

@@ -55,7 +55,7 @@ impl Changes<'_, '_> {
 
     fn folder(&mut self, path: &Path, facts: &Metadata, is_in_upper: bool, is_inside_new: bool) -> Result<()> {
         let (source, upper) = (self.root.join(path), self.scratch.join("upper").join(path));
-        let has = |name: &str| rustix::fs::lgetxattr(&upper, name, &mut [0u8; 0]).is_ok();
+        let has = |name: &str| rustix::fs::lgetxattr_query(&upper, name).is_ok();
         let replaces =
             !is_inside_new && is_in_upper && (has("trusted.overlay.opaque") || has("trusted.overlay.redirect"));
         let is_new = is_inside_new || replaces;

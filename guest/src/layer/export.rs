@@ -150,14 +150,13 @@ pub fn names(source: &Path, path: &Path) -> Result<BTreeSet<OsString>> {
 }
 
 fn xattrs(source: &Path) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    // Given no room, these calls return the size.
-    let mut names = vec![0; rustix::fs::llistxattr(source, &mut [0u8; 0])?];
+    let mut names = vec![0; rustix::fs::llistxattr_query(source)?];
     if !names.is_empty() {
         let len = rustix::fs::llistxattr(source, &mut names[..])?;
         names.truncate(len);
     }
     let read = |name: &[u8]| {
-        let mut value = vec![0; rustix::fs::lgetxattr(source, name, &mut [0u8; 0])?];
+        let mut value = vec![0; rustix::fs::lgetxattr_query(source, name)?];
         rustix::fs::lgetxattr(source, name, &mut value[..])?;
         Ok((name.to_vec(), value))
     };

@@ -59,3 +59,16 @@ fn an_archive_may_end_right_after_its_last_contents() {
         assert_eq!(Image::build(|builder| builder.add_layer(&mut &tar[..len])).outline(), "a=first b=last");
     }
 }
+
+#[test]
+fn a_folder_keeps_its_attributes() {
+    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (path, long) = (root.path().join("file"), [b'x'; 1000]);
+    fs::write(&path, "").unwrap();
+    for (name, value) in [("user.short", &b"x"[..]), ("user.long", &long)] {
+        rustix::fs::setxattr(&path, name, value, rustix::fs::XattrFlags::empty()).unwrap();
+    }
+    let image = Image::build(|builder| builder.add_folder(root.path()));
+    let xattrs = &image.at("file").xattrs;
+    assert_eq!((&xattrs[&b"user.short"[..]][..], &xattrs[&b"user.long"[..]][..]), (&b"x"[..], &long[..]));
+}
