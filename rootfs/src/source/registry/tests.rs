@@ -73,6 +73,7 @@ fn a_refused_connection_is_waited_out_only_if_the_host_has_answered_before() {
         let listener = socket.listen(1).unwrap();
         let answer_once = async move {
             let (stream, _) = listener.accept().await.unwrap();
+            stream.writable().await.unwrap();
             stream.readable().await.unwrap();
             stream.try_read(&mut [0; 4096]).and_then(|_| stream.try_write(b"HTTP/1.1 404 Absent\r\n\r\n")).unwrap();
         };
