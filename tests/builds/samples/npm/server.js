@@ -1,0 +1,1 @@
+console.log(require('sample-greet')(process.env.NODE_ENV));
