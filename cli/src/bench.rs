@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 
 use cinderbox_sandbox::Result;
 use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use crate::arguments::Run;
 use crate::output;
@@ -29,11 +29,16 @@ struct RunWords {
     argv: Vec<OsString>,
 }
 
+/// `bench` has an `--out` of its own.
+fn run_arguments() -> Vec<Arg> {
+    let run = Run::augment_args(Command::new("run"));
+    run.get_arguments().filter(|argument| argument.get_long() != Some("out")).cloned().collect()
+}
+
 impl Args for RunWords {
     fn augment_args(command: Command) -> Command {
-        const HELP: &str = "Measure this command. Any option of `run` may be given too";
-        let run = Run::augment_args(Command::new("run"));
-        command.args(run.get_arguments().cloned().map(|argument| match argument.is_positional() {
+        const HELP: &str = "Measure this command. Any option of `run` but --out may be given too";
+        command.args(run_arguments().into_iter().map(|argument| match argument.is_positional() {
             true => argument.help(HELP),
             false => argument.hide(true),
         }))
@@ -47,7 +52,7 @@ impl Args for RunWords {
 impl FromArgMatches for RunWords {
     fn from_arg_matches(matches: &ArgMatches) -> std::result::Result<Self, clap::Error> {
         let (mut options, mut argv) = (Vec::new(), Vec::new());
-        for argument in Run::augment_args(Command::new("run")).get_arguments() {
+        for argument in run_arguments() {
             let id = argument.get_id().as_str();
             if matches.value_source(id) != Some(ValueSource::CommandLine) {
                 continue;

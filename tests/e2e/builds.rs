@@ -149,3 +149,15 @@ fn a_run_line_that_cannot_end_well_is_named_and_caches_nothing() {
     assert!(!home.root().join("build-cache").exists());
     assert_eq!(home.names(&["image", "ls"]), ["default", "small"]);
 }
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_cache_mount_lasts_inside_another_mount_and_with_a_socket_until_no_cache() {
+    let (home, scratch) = (Home::without_templates(), Scratch::new());
+    fs::create_dir(scratch.path("context")).unwrap();
+    let line = "FROM default\nRUN --mount=type=cache,target=/src/cache --mount=target=/src,rw cd /src/cache; ";
+    let fill = r#"touch kept; python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind("socket")'"#;
+    build(&home, &scratch, &[], &format!("{line}{fill}")).exited(0);
+    build(&home, &scratch, &[], &format!("{line}echo has *")).exited(0).said("| has kept\n");
+    build(&home, &scratch, &["--no-cache"], &format!("{line}echo has *")).exited(0).said("| has *\n");
+}

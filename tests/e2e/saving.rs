@@ -16,7 +16,11 @@ fn a_snapshot_keeps_the_defaults_when_asked_and_gives_up_its_name_when_asked() {
     save(&["--keep-defaults"]).finish().failed("already", "snapshot rm");
 
     let saved = save(&["--keep-defaults", "--replace"]).finish();
-    assert!(saved.exited(0).stderr.ends_with(": A, PATH\n") && !saved.stderr.contains("hidden"), "{}", saved.stderr);
+    assert!(
+        saved.exited(0).stderr.ends_with(": LANG, SHELL, A, PATH\n") && !saved.stderr.contains("hidden"),
+        "{}",
+        saved.stderr
+    );
     assert_eq!(home.sh(&["--from", "env"], SHOW).ok(), "hidden none none 1234 /tmp\n");
 }
 
@@ -27,7 +31,7 @@ fn kept_defaults_hold_no_grant_and_pass_through_forks_saves_and_exports() {
     let options = ["create", "--secret", "TOKEN@example.test", "-e", "A=1", "-w", "/tmp"];
     let guest = home.guest(home.cinderbox(&options).env("TOKEN", "real").ok().trim());
     let saved = home.cinderbox(&["snapshot", "save", "--keep-defaults", &guest.name, "first"]).finish();
-    assert!(saved.exited(0).stderr.ends_with(": A\n"), "{}", saved.stderr);
+    assert!(saved.exited(0).stderr.ends_with(": LANG, SHELL, A\n"), "{}", saved.stderr);
     home.create(&["--from", "first", "-e", "A=2"]).fork(1)[0].save("second");
     home.cinderbox(&["snapshot", "export", "second", &scratch.path("export")]).ok();
     home.cinderbox(&["snapshot", "import", &scratch.path("export"), "third"]).ok();

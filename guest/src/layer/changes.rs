@@ -14,8 +14,6 @@ use crate::trust;
 
 /// What is under the agent's mounts.
 const COVERED: [&str; 4] = ["etc/hostname", "etc/hosts", "etc/resolv.conf", HIDDEN];
-/// The agent creates these where the image lacks them.
-const AGENTS_FOLDERS: [&str; 6] = ["", "dev", "etc", "proc", "sys", "tmp"];
 
 pub fn write(export: &mut Export, root: &Path, scratch: &Path) -> Result<()> {
     let index = fs::read_dir(scratch.join("work/index")).into_iter().flatten().flatten();
@@ -59,7 +57,7 @@ impl Changes<'_, '_> {
         let replaces =
             !is_inside_new && is_in_upper && (has("trusted.overlay.opaque") || has("trusted.overlay.redirect"));
         let is_new = is_inside_new || replaces;
-        self.export.enter(&source, path, (is_in_upper || is_new) && !self.is_agents(path, facts))?;
+        self.export.enter(&source, path, (is_in_upper || is_new) && !self.is_agents(path, facts, is_new))?;
         if replaces {
             self.export.hide_contents(path)?;
         }
@@ -72,11 +70,16 @@ impl Changes<'_, '_> {
         Ok(())
     }
 
-    fn is_agents(&self, path: &Path, facts: &Metadata) -> bool {
-        let permissions = if path == Path::new("tmp") { 0o1777 } else { 0o755 };
-        (facts.mode() & 0o7777, facts.uid(), facts.gid()) == (permissions, 0, 0)
-            && (is_among(&AGENTS_FOLDERS, path)
-                || self.export.has_ca() && trust::may_create(&Path::new("/").join(path)))
+    /// Whether the folder is as the agent would have left it.
+    fn is_agents(&self, path: &Path, facts: &Metadata, is_new: bool) -> bool {
+        let has = |permissions| (facts.mode() & 0o7777, facts.uid(), facts.gid()) == (permissions, 0, 0);
+        let is_for_ca = || self.export.has_ca() && trust::may_create(&Path::new("/").join(path));
+        match path.as_os_str().as_encoded_bytes() {
+            b"" => has(0o755),
+            b"tmp" => has(0o1777),
+            b"dev" | b"etc" | b"proc" | b"sys" => is_new && has(0o755),
+            _ => is_new && has(0o755) && is_for_ca(),
+        }
     }
 
     /// A container engine's folder is a part of the scratch disk, beside the overlay.

@@ -82,7 +82,7 @@ impl<'a> Export<'a> {
         if path.file_name().is_some_and(|name| name.as_bytes().starts_with(WHITEOUT)) {
             return Err(Error::other(format!("an image cannot hold /{}, whose name marks a removal", path.display())));
         }
-        let action = format_args!("read /{}", path.display());
+        let action = format_args!("keep /{}", path.display());
         let facts = source.symlink_metadata().or_cannot(action)?;
         let file_type = FileType::from_raw_mode(facts.mode());
         match file_type {
@@ -129,7 +129,7 @@ impl<'a> Export<'a> {
         if let Some(ca) = self.ca.as_ref().filter(|_| facts.len() <= MAX_FILE) {
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
-            let bytes = ca.removed_from_any(&bytes).unwrap_or(bytes);
+            let bytes = ca.scrub(bytes)?;
             return layer::write(self.output, &Header { size: bytes.len() as u64, ..header }, &mut &bytes[..]);
         }
         let header = Header { size: facts.len(), ..header };

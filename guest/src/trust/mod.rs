@@ -3,6 +3,7 @@
 //! The guest's files are the user's, and may be read-only or anything else. One that cannot be changed is skipped.
 
 mod java;
+mod scrub;
 mod system;
 
 use std::ffi::OsStr;
@@ -91,11 +92,6 @@ impl Certificate {
         let lines = pem.split(|byte| *byte == b'\n').filter(|line| !line.starts_with(b"-"));
         let der = BASE64_STANDARD.decode(lines.collect::<Vec<_>>().concat()).map_err(io::Error::other)?;
         Ok(Self { pem: pem.into(), der })
-    }
-
-    /// `file` without it, if that is a bundle or a keystore that has it.
-    pub fn removed_from_any(&self, file: &[u8]) -> Option<Vec<u8>> {
-        self.removed_from(file).or_else(|| java::remove(file, &self.der))
     }
 
     /// None if `bundle` has it already.

@@ -106,7 +106,7 @@ impl<'a> Walk<'a, '_> {
                 uid: word(24),
                 gid: word(28),
                 seconds,
-                nanoseconds: word(40),
+                nanoseconds: word(40).min(999_999_999),
             },
             xattrs: xattr::decode(&xattrs).ok_or_else(foreign)?,
             links: word(44),

@@ -17,6 +17,8 @@ pub struct Config {
     pub command: Vec<String>,
     pub entrypoint_len: usize,
     pub shell: Option<Vec<String>>,
+    /// It has ONBUILD lines.
+    pub has_triggers: bool,
     /// The digests of the uncompressed layers.
     pub(super) diff_ids: Vec<String>,
 }
@@ -39,6 +41,7 @@ struct Settings {
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
     shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -55,7 +58,7 @@ impl Config {
         if platform != manifest::PLATFORM {
             return Err(manifest::wrong_platform(&[platform]));
         }
-        let Settings { env, user, working_dir, entrypoint, cmd, shell } = config.unwrap_or_default();
+        let Settings { env, user, working_dir, entrypoint, cmd, shell, on_build } = config.unwrap_or_default();
         // Docker reads an ENTRYPOINT of one empty word as none.
         let entrypoint = entrypoint.filter(|words| words != &[""]);
         let config = Self {
@@ -63,6 +66,7 @@ impl Config {
             user: given(user),
             workdir: given(working_dir).map(|path| absolute(&path)),
             entrypoint_len: entrypoint.as_ref().map_or(0, Vec::len),
+            has_triggers: on_build.is_some_and(|lines| !lines.is_empty()),
             shell: shell.filter(|words| !words.is_empty()),
             command: entrypoint.into_iter().chain(cmd).flatten().collect(),
             diff_ids: rootfs.and_then(|rootfs| rootfs.diff_ids).unwrap_or_default(),

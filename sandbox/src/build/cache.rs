@@ -10,6 +10,7 @@ use cinderbox_rootfs::source::Digest;
 use cinderbox_snapshot::checksum;
 use minicbor::{Decode, Encode};
 
+use super::holes::Holes;
 use crate::base::{Context, Result, random_name};
 use crate::store::staging::{self, Staging, Swept};
 use crate::store::{Store, entries, sealed};
@@ -45,7 +46,7 @@ pub struct Record {
 /// A layer that is being written.
 pub struct Draft {
     staging: Staging,
-    pub output: BufWriter<File>,
+    pub output: BufWriter<Holes>,
 }
 
 impl Key {
@@ -70,18 +71,22 @@ pub fn find(store: &Store, key: &Key) -> Option<Layer> {
         .then_some(Layer { file, record })
 }
 
+pub fn remove(store: &Store, key: &Key) {
+    let _ = staging::discard(store, &key.folder(store));
+}
+
 impl Draft {
     pub fn new(store: &Store) -> Result<Self> {
         let staging = Staging::new(store)?;
         let path = staging.path().join(LAYER_FILE);
-        let output = BufWriter::with_capacity(256 << 10, File::create_new(&path).on("create", &path)?);
+        let output = Holes::buffered(File::create_new(&path).on("create", &path)?);
         Ok(Self { staging, output })
     }
 
     /// The layer so far, to be read before it is kept.
     pub fn file(&mut self) -> Result<&File> {
         self.output.flush().on("write to", &self.staging.path())?;
-        Ok(self.output.get_ref())
+        Ok(&self.output.get_ref().0)
     }
 
     /// Takes the place of any entry with that key.
@@ -92,7 +97,7 @@ impl Draft {
         let record = Record { id: random_name(), len, crc32, denied_under };
         fs::write(folder.join(RECORD_FILE), sealed::encode(&record)).on("write to", &folder)?;
         // If another build gets there first, this one goes on with its own layer.
-        let _ = staging::discard(store, &key.folder(store));
+        remove(store, key);
         let _ = staging::rename(&folder, &key.folder(store));
         Ok(Layer { file, record })
     }

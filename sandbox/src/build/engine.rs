@@ -8,7 +8,7 @@ use super::copy::{self, Copier, sources};
 use super::options::BuildOptions;
 use super::plan::{Action, Files, Plan, RunMount, Step};
 use super::run::Runner;
-use super::run_mounts::Mounts;
+use super::run_mounts::{Mounts, cache_key};
 use super::stage::{Bases, StageFiles};
 use super::tree::Tree;
 use crate::base::Result;
@@ -47,6 +47,9 @@ impl<'a> Engine<'a> {
     }
 
     pub fn build(mut self, plan: &Plan, name: &str) -> Result<()> {
+        if self.options.no_cache {
+            self.empty_cache_mounts(plan);
+        }
         let total: usize = plan.stages.iter().map(|stage| stage.steps.len()).sum();
         let mut numbers = 1..;
         for stage in &plan.stages {
@@ -65,6 +68,17 @@ impl<'a> Engine<'a> {
         drop(self.inputs);
         self.machine.progress("writing the image");
         files.take_assembly(self.store)?.install(self.store, name, &stage.settings, Some(&digest))
+    }
+
+    fn empty_cache_mounts(&self, plan: &Plan) {
+        for step in plan.stages.iter().flat_map(|stage| &stage.steps) {
+            let Action::Run(run) = &step.action else { continue };
+            for mount in &run.mounts {
+                if let RunMount::Cache { id, status, .. } = mount {
+                    cache::remove(self.store, &cache_key(id, *status));
+                }
+            }
+        }
     }
 
     fn layer_of(&mut self, step: &Step, files: &mut StageFiles, title: &str) -> Result<Layer> {

@@ -9,6 +9,7 @@ mod context;
 mod copy;
 mod dockerfile;
 mod engine;
+mod holes;
 mod log;
 mod options;
 mod patterns;

@@ -4,15 +4,16 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 
-use cinderbox_protocol::layer::HIDDEN;
+use cinderbox_protocol::layer::{HIDDEN, WHITEOUT};
 use cinderbox_rootfs::{Builder, Kind, read_entries, split_path};
 
 use super::cache::{self, Key};
 use super::copy::{Copier, sources};
 use super::engine::Inputs;
+use super::holes::Holes;
 use super::plan::{FileStatus, Run, RunMount};
 use super::stage::add_layer;
-use super::tree::{self, join, new_entry, resolve};
+use super::tree::{self, join, new_entry, resolve, split_last};
 use crate::base::{Context, Error, Result, one_line};
 use crate::store::Store;
 use crate::store::image::Assembly;
@@ -41,15 +42,16 @@ impl Mounts {
         image.preview(|builder| {
             builder.make_folder(run.workdir.as_deref().unwrap_or_default().as_bytes())?;
             for (index, mount) in run.mounts.iter().enumerate() {
-                let file = store.scratch_file()?;
-                let mut contents = Contents { name: index.to_string(), layer: BufWriter::new(&file), builder };
+                let layer = Holes::buffered(store.scratch_file()?);
+                let mut contents = Contents { name: index.to_string(), layer, builder };
                 mounts.add(mount, &mut contents, store, machine, inputs)?;
                 contents.layer.flush().to("write a mount's files")?;
-                drop(contents);
-                add_layer(builder, &file)?;
+                add_layer(contents.builder, &contents.layer.get_ref().0)?;
             }
             Ok(())
         })?;
+        // One inside another would otherwise be hidden.
+        mounts.arguments.as_chunks_mut().0.sort_by(|[.., one]: &[_; 3], [.., other]| one.cmp(other));
         Ok(mounts)
     }
 
@@ -79,7 +81,7 @@ impl Mounts {
                 (target, tree::kind(from, &source)? == Some(Kind::Folder), *is_writable)
             }
             RunMount::Cache { id, target, is_writable, status } => {
-                let key = Key::of(&["cache mount", id, &format!("{status:?}")]);
+                let key = cache_key(id, *status);
                 contents.add(Kind::Folder, *status, "")?;
                 if let Some(kept) = cache::find(store, &key) {
                     contents.add_kept(kept.file)?;
@@ -108,6 +110,10 @@ impl Mounts {
     }
 }
 
+pub fn cache_key(id: &str, status: FileStatus) -> Key {
+    Key::of(&["cache mount", id, &format!("{status:?}")])
+}
+
 /// That of the granted secret whose variable is `id`, in either case and with dashes for underscores.
 fn placeholder(machine: &Options, id: &str, is_required: bool) -> Result<Option<String>> {
     let secrets = Secret::with_one_prefix_each(&machine.grants.secrets);
@@ -124,7 +130,7 @@ fn placeholder(machine: &Options, id: &str, is_required: bool) -> Result<Option<
 /// The layer that holds one mount's files.
 struct Contents<'a> {
     name: String,
-    layer: BufWriter<&'a File>,
+    layer: BufWriter<Holes>,
     builder: &'a mut Builder,
 }
 
@@ -144,6 +150,10 @@ impl Contents<'_> {
         let inside = |path: &[u8]| Ok::<_, Error>(join(&place, &split_path(path)?.join(&b'/')));
         kept.rewind().to("read a cache mount")?;
         let added = read_entries(&mut kept, |mut entry, contents| {
+            // It stands for a socket.
+            if split_last(&entry.path).1.starts_with(WHITEOUT) {
+                return Ok(());
+            }
             entry.path = inside(&entry.path)?;
             if let Kind::HardLink { target } = &mut entry.kind {
                 *target = inside(target)?;

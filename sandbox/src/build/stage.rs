@@ -9,7 +9,7 @@ use cinderbox_rootfs::Builder;
 use cinderbox_snapshot::{IMAGE_FILE, Image};
 
 use super::cache::{Key, Layer};
-use crate::base::{Context, Result};
+use crate::base::{Context, Error, Result, one_line};
 use crate::store::Store;
 use crate::store::image::{self, Assembly};
 use crate::types::Options;
@@ -39,6 +39,10 @@ impl Bases {
     fn open(&mut self, store: &Store, name: &str, options: &Options) -> Result<Rc<Base>> {
         if !self.0.contains_key(name) {
             let folder = image::find_or_pull(store, &options.clone().image(name))?;
+            if folder.join(image::TRIGGERS_FILE).exists() {
+                let message = format!("the image {} has ONBUILD lines, which are not supported", one_line(name));
+                return Err(Error::invalid(message, "start from its base image, and write those lines out"));
+            }
             let (path, info) = (folder.join(IMAGE_FILE), image::info(&folder)?);
             let origin =
                 image::digest(&folder).unwrap_or_else(|| folder.file_name().unwrap_or_default().display().to_string());

@@ -180,3 +180,21 @@ fn a_new_base_is_built_on_again_and_a_damaged_one_is_refused() {
     project.sh("printf X | dd of=store/tags/base/image seek=100 bs=1 conv=notrunc status=none");
     assert!(project.build("built", "FROM base\nCOPY a /z").unwrap_err().to_string().contains("base is damaged"));
 }
+
+#[test]
+fn holes_take_no_room_in_the_cache() {
+    let project = Project::new("truncate -s 32M sparse");
+    project.build("built", "FROM scratch\nCOPY sparse /").unwrap();
+    project.sh("test $(du -sk store | cut -f1) -lt 2000; test $(stat -Lc %s store/tags/built/image) -gt 33554432");
+}
+
+#[test]
+fn a_base_with_onbuild_lines_is_refused() {
+    let project = Project::new(
+        r#"echo '{"config":{"OnBuild":["RUN x"]},"rootfs":{"diff_ids":[]}}' >config.json
+        echo '[{"Config":"config.json","RepoTags":null,"Layers":[]}]' >manifest.json; tar cf saved.tar *.json"#,
+    );
+    project.store.import_image(project.folder.path().join("saved.tar"), "base", &Default::default()).unwrap();
+    let error = project.build("built", "FROM base").unwrap_err().message();
+    assert!(error.contains(":1: the image base has ONBUILD"), "{error}");
+}

@@ -38,7 +38,7 @@ impl Sandbox {
     }
 
     /// Like [`save`](Self::save), but it can replace a snapshot, and keep the sandbox's defaults. Returns the names of
-    /// the sandbox's variables that the snapshot keeps. Secrets' placeholders and the settings for their CA never are.
+    /// the variables that it then keeps. Secrets' placeholders and the settings for their CA never are.
     pub fn save_with(&self, name: &str, options: &SaveOptions) -> Result<Vec<String>> {
         let kept = self.store_snapshot(name, options).inspect_err(|error| self.log_failure(error))?;
         self.log(vec![Note::Saved(Text::new(name))]);

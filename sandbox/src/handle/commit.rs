@@ -14,7 +14,7 @@ use crate::vm::{Source, host};
 
 impl Sandbox {
     /// Stores the sandbox's files, variables, user and working folder as an image, in place of any called `name`.
-    /// The sandbox goes on. Returns the names of its own variables that the image keeps.
+    /// The sandbox goes on. Returns the names of the variables that the image keeps.
     ///
     /// Mounts, secrets' placeholders and the store's CA are left out.
     pub fn commit(&self, name: &str) -> Result<Vec<String>> {

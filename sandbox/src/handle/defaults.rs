@@ -11,13 +11,15 @@ use cinderbox_snapshot::Image;
 use super::Sandbox;
 use crate::base::{Error, ErrorKind, Result, path_from_bytes};
 use crate::supervisor::wire::Terms;
+use crate::types::SET_USER;
 use crate::types::policy::{holds_placeholder, keeping_placeholders};
 
 /// The limit of a pulled image, counted in the same way.
 const MAX_SETTINGS: usize = 256 << 10;
 
 impl Sandbox {
-    /// Its image's settings with its own on top, and the names of the variables that it adds to them.
+    /// Its image's settings with its own on top, and the names of all the variables. Those of its image may have come
+    /// from an earlier sandbox.
     pub(super) fn kept_defaults(&self) -> Result<(Image, Vec<String>)> {
         merge(&self.record.image, &self.record.terms)
     }
@@ -31,13 +33,12 @@ fn merge(image: &Image, terms: &Terms) -> Result<(Image, Vec<String>)> {
     };
     let own = last_of_each(keeping_placeholders(&own).filter(|variable| !is_granted(variable)), |it| it.0.as_bytes());
 
-    let (mut entries, mut names) = (Vec::new(), Vec::new());
+    let mut entries = Vec::new();
     for (name, value) in own {
         let (Some(name), Some(value)) = (name.to_str(), value.to_str()) else {
             return Err(not_text(&format!("the variable {:.100}", name.to_string_lossy())));
         };
         entries.push(format!("{name}={value}"));
-        names.push(name.into());
     }
     let mut kept = image.clone();
     let env = last_of_each(image.env.iter().chain(&entries), |it| it.split('=').next().unwrap_or(it).as_bytes());
@@ -55,6 +56,8 @@ fn merge(image: &Image, terms: &Terms) -> Result<(Image, Vec<String>)> {
         let message = "cannot keep the sandbox's variables: with the image's settings they are over 256 KiB";
         return Err(Error::new(ErrorKind::Limit, message, "put large data in files"));
     }
+    let variables = kept.env.iter().filter(|variable| *variable != SET_USER);
+    let names = variables.filter_map(|variable| Some(variable.split_once('=')?.0.into())).collect();
     Ok((kept, names))
 }
 
@@ -104,7 +107,7 @@ mod tests {
         ]);
         let (kept, names) = merge(&image, &terms).unwrap();
         assert_eq!(kept.env, ["PATH=/venv/bin:/bin", "A=1", "SSL_CERT_FILE=/image.pem", "B=x=y", "PIP_CERT=/own.pem"]);
-        assert_eq!(names, ["B", "PATH", "PIP_CERT"]);
+        assert_eq!(names, ["PATH", "A", "SSL_CERT_FILE", "B", "PIP_CERT"]);
         assert_eq!((kept.user, kept.workdir), (image.user.clone(), image.workdir.clone()));
 
         (terms.user, terms.workdir) = (Some("1:2".into()), Some(b"./src/".to_vec().into()));

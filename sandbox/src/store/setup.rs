@@ -122,6 +122,8 @@ impl Store {
         let record = |folder: &Path| format!("{origin}\n{:?}\n", stamp(&folder.join(IMAGE_FILE)));
         let is_current = |folder: PathBuf| {
             fs::read_to_string(folder.join(ORIGIN_FILE)).is_ok_and(|found| found == record(&folder))
+                // The first release's lacks some settings.
+                && image::info(&folder).is_ok_and(|info| info.entrypoint_len.is_some())
                 && (proof == Proof::Stamp || image::is_whole(self, &folder))
         };
         if image::find(self, DEFAULT_IMAGE).is_ok_and(is_current) {

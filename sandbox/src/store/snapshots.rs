@@ -139,6 +139,6 @@ fn missing(name: &str) -> Error {
 }
 
 fn taken(name: &str) -> Error {
-    let remedy = format!("choose another name, or remove it with `cinderbox snapshot rm {name}`");
+    let remedy = format!("choose another name, save with --replace, or remove it with `cinderbox snapshot rm {name}`");
     Error::new(ErrorKind::Exists, format!("there is a snapshot {name} already"), remedy)
 }

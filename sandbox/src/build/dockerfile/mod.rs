@@ -27,6 +27,7 @@ use self::scope::{Budget, Scope, UNKNOWN};
 use self::state::{State, Unsplit};
 use super::plan::{Files, Plan, Stage};
 use crate::base::{Error, Result, one_line};
+use crate::types::DEFAULT_IMAGE;
 
 pub struct Request<'a> {
     /// What errors call the file.
@@ -102,7 +103,10 @@ fn stages(nodes: &[Node], args: &Args, images: &Images, warnings: &mut Vec<Strin
     // Only the result's command is ever run.
     if let Some(Unsplit { image, replaced_at }) = states.pop().and_then(|state| state.unsplit) {
         let fault = format!("{} was stored without a note of its ENTRYPOINT", one_line(&image));
-        let remedy = "pull or import it again, or set ENTRYPOINT in the Dockerfile";
+        let remedy = match image == DEFAULT_IMAGE {
+            true => "run `cinderbox setup`, or set ENTRYPOINT in the Dockerfile",
+            false => "pull or import it again, or set ENTRYPOINT in the Dockerfile",
+        };
         match replaced_at {
             Some(place) => {
                 return Err(Error::invalid(format!("{place}: CMD cannot be applied, since {fault}"), remedy));

@@ -225,6 +225,9 @@ pub fn convert(
     if let Some(digest) = digest {
         fs::write(folder.join(DIGEST_FILE), digest.to_string()).on("write to", &folder)?;
     }
+    if config.has_triggers {
+        fs::write(folder.join(super::TRIGGERS_FILE), "").on("write to", &folder)?;
+    }
     let Config { env, user, workdir, command, entrypoint_len, shell, .. } = config;
     Ok((
         staging,

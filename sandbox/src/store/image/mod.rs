@@ -24,6 +24,8 @@ use crate::types::DEFAULT_IMAGE;
 pub const INFO_FILE: &str = "info";
 /// The digest of what the image was made from, if that has one.
 const DIGEST_FILE: &str = "digest";
+/// It is there if the image has ONBUILD lines.
+pub const TRIGGERS_FILE: &str = "triggers";
 
 /// The folder of the image that has `name` now. What is in it never changes, even if the name moves on.
 pub fn find(store: &Store, name: &str) -> Result<PathBuf> {
