@@ -70,7 +70,7 @@ SECTIONS { .text.start : { *(
   .text.*_RNvNtNtNtCs*_3std3sys2fs4unix9try_statx
   .text.*_RNvNtNtNtCs*_3std3sys4path4unix8absolute
   .text.*_RNvNtNtNtCs*_3std3sys4pipe4unix4pipe
-  .text.*_RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv.8665
+  .text.*_RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv.9056
   .text.*_RNvNtNtNtNtCs*_3std2os4unix3net4addr11sockaddr_un
   .text.*_RNvNtNtNtNtCs*_3std3sys12thread_local11destructors10linux_like8register
   .text.*_RNvNtNtNtNtCs*_3std3sys12thread_local5guard3key6enable
@@ -83,15 +83,16 @@ SECTIONS { .text.start : { *(
   .text.*_RNvNvNtNtNtNtCs*_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper
   .text.*_RNvXNtNtCs*_3std6thread9spawnhookNtB*_10SpawnHooksNtNtNtCs*_4core3ops4drop4Drop4drop
   .text.*_RNvXNtNtNtCs*_4core3fmt3num3imphNtB*_7Display3fmt
-  .text.*_RNvXs1Y_NtCs*_3std4pathNtB*_9ComponentNtNtCs*_4core3cmp9PartialEq2eq
+  .text.*_RNvXs1Y_NtCs*_3std4pathNtB*_9ComponentNtNtCs*_4core3cmp9PartialEq2eq.8354
   .text.*_RNvXs2_NtNtCs*_4core3str5lossyNtB*_10Utf8ChunksNtNtNtNtB*_4iter6traits8iterator8Iterator4next
+  .text.*_RNvXs3_NtCs*_3std4timeNtB*_7InstantNtNtNtCs*_4core3ops5arith3Sub3sub
   .text.*_RNvXs3_NtNtNtNtNtCs*_3std3sys7process4unix6common13cstring_arrayNtB*_12CStringArrayNtNtNtCs*_4core3ops4drop4Drop4drop
   .text.*_RNvXs4_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core5clone5Clone5clone
   .text.*_RNvXs5_NtNtCs*_3std2io4pipeNtB*_10PipeReaderNtB*_4Read4read
   .text.*_RNvXs9_NtNtNtCs*_4core3fmt3num3implNtB*_7Display3fmt
   .text.*_RNvXsC_NtNtCs*_4core3fmt3numyNtB*_8LowerHex3fmt
-  .text.*_RNvXsZ_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt5Write9write_str.38
-  .text.*_RNvXs_NtNtCs*_4core3str7patternNtB*_12CharSearcherNtB*_8Searcher10next_match.7982
+  .text.*_RNvXsZ_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt5Write9write_str.40
+  .text.*_RNvXs_NtNtCs*_4core3str7patternNtB*_12CharSearcherNtB*_8Searcher10next_match.8369
   .text.*_RNvXs_NvMs_NtNtCs*_5alloc3ffi5c_strNtB*_7CString3newRShNtB*_11SpecNewImpl13spec_new_impl
   .text.*_RNvXsa_NtCs*_3std2fsNtB*_4FileNtNtB*_2io4Read8read_buf
   .text.*_RNvXsd_NtNtNtCs*_4core3fmt3num3impyNtB*_7Display3fmt
@@ -100,6 +101,7 @@ SECTIONS { .text.start : { *(
   .text.*_RNvXsq_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt7Display3fmt
   .text.*_RNvXsv_NtNtCs*_4core3str7patternNtB*_11StrSearcherNtB*_8Searcher10next_match
   .text.*_ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h*
+  .text.*_ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold17h*
   .text.*_ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint17h*
   .text.*_ZN102_$LT$core..result..Result$LT$T$C$E$GT$$u20$as$u20$cinderbox_sandbox..base..error..Context$LT$T$GT$$GT$2on17h*
   .text.*_ZN102_$LT$core..result..Result$LT$T$C$E$GT$$u20$as$u20$cinderbox_sandbox..base..error..Context$LT$T$GT$$GT$2to17h*
@@ -165,8 +167,8 @@ SECTIONS { .text.start : { *(
   .text.*_ZN12clap_builder7builder7command7Command24try_get_matches_from_mut17h*
   .text.*_ZN12clap_builder7builder7command7Command4find17h*
   .text.*_ZN12clap_builder7builder7command7Command9_do_parse17h*
+  .text.*_ZN12clap_builder7builder9arg_group8ArgGroup4args17h*
   .text.*_ZN12clap_builder7mkeymap7MKeyMap3get17h*
-  .text.*_ZN132_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$$RF$T$C$core..slice..iter..Iter$LT$T$GT$$GT$$GT$11spec_extend17h*
   .text.*_ZN13cinderbox_vmm6layout16device_arguments17h*
   .text.*_ZN13cinderbox_vmm7control12receive_with17h*
   .text.*_ZN13cinderbox_vmm7control4Base2of17h*
@@ -175,16 +177,20 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder2of17h*
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder6record17h*
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder7connect17h*
+  .text.*_ZN17cinderbox_sandbox2vm2Vm6launch28_$u7b$$u7b$closure$u7d$$u7d$17h*
   .text.*_ZN17cinderbox_sandbox2vm4boot12command_line17h*
   .text.*_ZN17cinderbox_sandbox2vm4boot4Boot4open17h*
   .text.*_ZN17cinderbox_sandbox2vm4host10trusts_tsc17h*
   .text.*_ZN17cinderbox_sandbox2vm4host6is_pvm17h*
   .text.*_ZN17cinderbox_sandbox2vm4host7setting17h*
   .text.*_ZN17cinderbox_sandbox2vm4host8open_kvm17h*
+  .text.*_ZN17cinderbox_sandbox2vm6source157_$LT$impl$u20$core..convert..From$LT$cinderbox_snapshot..folder..Snapshot$GT$$u20$for$u20$alloc..boxed..Box$LT$cinderbox_sandbox..vm..source..Restore$GT$$GT$4from17h*
+  .text.*_ZN17cinderbox_sandbox2vm6source6Source6mounts17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor11socket_pair17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor5State6record17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor6Shared12answer_knock17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor6Shared4send17h*
+  .text.*_ZN17cinderbox_sandbox2vm7monitor7Monitor16on_network_knock17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor7Monitor4send17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor7Monitor5spawn17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor7Monitor5usage17h*
@@ -222,6 +228,8 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox5store5spawn7nowhere17h*
   .text.*_ZN17cinderbox_sandbox5store5spawn8detached17h*
   .text.*_ZN17cinderbox_sandbox5store6kernel49_$LT$impl$u20$cinderbox_sandbox..store..Store$GT$11open_kernel17h*
+  .text.*_ZN17cinderbox_sandbox5store6mounts6attach17h*
+  .text.*_ZN17cinderbox_sandbox5store6mounts9attach_to17h*
   .text.*_ZN17cinderbox_sandbox5store8embedded8Embedded4path17h*
   .text.*_ZN17cinderbox_sandbox5store8embedded8Embedded6stored17h*
   .text.*_ZN17cinderbox_sandbox5store9installed5adopt17h*
@@ -255,6 +263,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN18cinderbox_protocol5frame6decode17h*
   .text.*_ZN18cinderbox_protocol5frame6encode17h*
   .text.*_ZN18cinderbox_snapshot11working_set10WorkingSet5check17h*
+  .text.*_ZN18cinderbox_snapshot5table5Table5check17h*
   .text.*_ZN18cinderbox_snapshot6folder10open_sized17h*
   .text.*_ZN18cinderbox_snapshot6folder13read_manifest17h*
   .text.*_ZN18cinderbox_snapshot6folder8Snapshot4open17h*
@@ -271,10 +280,13 @@ SECTIONS { .text.start : { *(
   .text.*_ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock17h*
   .text.*_ZN3std4sync6poison7condvar7Condvar18wait_timeout_while17h*
   .text.*_ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h*
+  .text.*_ZN45_$LT$T$u20$as$u20$alloc..string..ToString$GT$9to_string17h*
   .text.*_ZN4core3ops8function5impls79_$LT$impl$u20$core..ops..function..FnMut$LT$A$GT$$u20$for$u20$$RF$mut$u20$F$GT$8call_mut17h*
   .text.*_ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h*
   .text.*_ZN4core3ptr100drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..workspace..guest_copy..GuestCopy$GT$$GT$17h*
   .text.*_ZN4core3ptr101drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$cinderbox_sandbox..audit..log..State$GT$$GT$17h*
+  .text.*_ZN4core3ptr103drop_in_place$LT$alloc..vec..Vec$LT$$LP$minicbor..bytes..ByteVec$C$minicbor..bytes..ByteVec$RP$$GT$$GT$17h*
+  .text.*_ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$cinderbox_snapshot..mount..Mount$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr107drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..ffi..os_str..OsString$C$std..ffi..os_str..OsString$RP$$GT$$GT$17h*
   .text.*_ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$alloc..boxed..Box$LT$cinderbox_sandbox..types..trace..Trace$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..types..policy..proxy_settings..ProxySettings$GT$$GT$17h*
@@ -283,7 +295,6 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr149drop_in_place$LT$clap_builder..util..flat_map..FlatMap$LT$clap_builder..util..id..Id$C$clap_builder..parser..matches..matched_arg..MatchedArg$GT$$GT$17h*
   .text.*_ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr40drop_in_place$LT$std..process..Child$GT$17h*
-  .text.*_ZN4core3ptr419drop_in_place$LT$core..option..Option$LT$alloc..boxed..Box$LT$dyn$u20$core..ops..function..FnOnce$LT$$LP$alloc..boxed..Box$LT$dyn$u20$core..ops..function..Fn$LT$$LP$$RP$$GT$$u2b$Output$u20$$u3d$$u20$core..result..Result$LT$std..os..unix..net..stream..UnixStream$C$std..io..error..Error$GT$$u2b$core..marker..Sync$u2b$core..marker..Send$GT$$C$$RP$$GT$$u2b$Output$u20$$u3d$$u20$$LP$$RP$$u2b$core..marker..Send$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17h*
   .text.*_ZN4core3ptr42drop_in_place$LT$std..process..Command$GT$17h*
   .text.*_ZN4core3ptr46drop_in_place$LT$cinderbox_sandbox..vm..Vm$GT$17h*
@@ -291,11 +302,15 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr49drop_in_place$LT$cinderbox_vmm..control..Base$GT$17h*
   .text.*_ZN4core3ptr50drop_in_place$LT$cinderbox_vmm..control..Event$GT$17h*
   .text.*_ZN4core3ptr51drop_in_place$LT$cinderbox_vmm..control..Origin$GT$17h*
+  .text.*_ZN4core3ptr52drop_in_place$LT$cinderbox_sandbox..store..Store$GT$17h*
   .text.*_ZN4core3ptr52drop_in_place$LT$cinderbox_vmm..control..Command$GT$17h*
   .text.*_ZN4core3ptr53drop_in_place$LT$cinderbox_protocol..reply..Reply$GT$17h*
   .text.*_ZN4core3ptr55drop_in_place$LT$cinderbox_protocol..request..Start$GT$17h*
   .text.*_ZN4core3ptr55drop_in_place$LT$cinderbox_sandbox..handle..Sandbox$GT$17h*
+  .text.*_ZN4core3ptr56drop_in_place$LT$cinderbox..transfers..TransferFlags$GT$17h*
+  .text.*_ZN4core3ptr56drop_in_place$LT$cinderbox_snapshot..manifest..Guest$GT$17h*
   .text.*_ZN4core3ptr56drop_in_place$LT$cinderbox_snapshot..manifest..Image$GT$17h*
+  .text.*_ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File$GT$$GT$17h*
   .text.*_ZN4core3ptr57drop_in_place$LT$cinderbox_protocol..request..Request$GT$17h*
   .text.*_ZN4core3ptr58drop_in_place$LT$cinderbox_sandbox..handle..info..Logs$GT$17h*
   .text.*_ZN4core3ptr58drop_in_place$LT$cinderbox_sandbox..instance..Instance$GT$17h*
@@ -313,13 +328,16 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr68drop_in_place$LT$cinderbox_sandbox..instance..teardown..Teardown$GT$17h*
   .text.*_ZN4core3ptr68drop_in_place$LT$cinderbox_sandbox..instance..template..Template$GT$17h*
   .text.*_ZN4core3ptr69drop_in_place$LT$cinderbox_sandbox..agent..connection..Connection$GT$17h*
+  .text.*_ZN4core3ptr71drop_in_place$LT$cinderbox_sandbox..agent..transfers..input..Inputs$GT$17h*
   .text.*_ZN4core3ptr73drop_in_place$LT$std..thread..join_handle..JoinHandle$LT$$LP$$RP$$GT$$GT$17h*
+  .text.*_ZN4core3ptr74drop_in_place$LT$cinderbox_sandbox..agent..transfers..outputs..Outputs$GT$17h*
+  .text.*_ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_snapshot..mount..Mount$GT$$GT$17h*
   .text.*_ZN4core3ptr84drop_in_place$LT$cinderbox..output..Spinner..follow..$u7b$$u7b$closure$u7d$$u7d$$GT$17h*
   .text.*_ZN4core3ptr87drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_snapshot..working_set..WorkingSet$GT$$GT$17h*
+  .text.*_ZN4core3ptr88drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_sandbox..store..mounts..Attachment$GT$$GT$17h*
   .text.*_ZN4core3ptr88drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_sandbox..types..policy..rule..Rule$GT$$GT$17h*
   .text.*_ZN4core3ptr89drop_in_place$LT$core..option..Option$LT$clap_builder..parser..parser..PendingArg$GT$$GT$17h*
   .text.*_ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..instance..learn..Lesson$GT$$GT$17h*
-  .text.*_ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..network..egress..ca..Ca$GT$$GT$17h*
   .text.*_ZN4core3ptr92drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_sandbox..types..policy..secret..Secret$GT$$GT$17h*
   .text.*_ZN4core3ptr93drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$alloc..string..String$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr964drop_in_place$LT$core..iter..adapters..chain..Chain$LT$core..iter..adapters..map..Map$LT$core..slice..iter..Iter$LT$alloc..string..String$GT$$C$cinderbox_sandbox..base..text..to_bytes$LT$$RF$alloc..string..String$GT$$GT$$C$core..iter..adapters..map..Map$LT$core..iter..adapters..filter..Filter$LT$core..iter..adapters..chain..Chain$LT$core..slice..iter..Iter$LT$$LP$std..ffi..os_str..OsString$C$std..ffi..os_str..OsString$RP$$GT$$C$core..slice..iter..Iter$LT$$LP$std..ffi..os_str..OsString$C$std..ffi..os_str..OsString$RP$$GT$$GT$$C$cinderbox_sandbox..types..policy..secret..keeping_placeholders$LT$core..iter..adapters..chain..Chain$LT$core..slice..iter..Iter$LT$$LP$std..ffi..os_str..OsString$C$std..ffi..os_str..OsString$RP$$GT$$C$core..slice..iter..Iter$LT$$LP$std..ffi..os_str..OsString$C$std..ffi..os_str..OsString$RP$$GT$$GT$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$cinderbox_sandbox..types..command..Command..request..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17h*
@@ -327,24 +345,28 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr98drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..agent..denials..DenialListener$GT$$GT$17h*
   .text.*_ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h*
   .text.*_ZN4core3str21_$LT$impl$u20$str$GT$18trim_start_matches17h*
+  .text.*_ZN4core3str4iter22SplitInternal$LT$P$GT$4next17h*
   .text.*_ZN4core3str7pattern14TwoWaySearcher4next17h*
   .text.*_ZN4core4iter6traits8iterator8Iterator7collect17h*
   .text.*_ZN4core4iter6traits8iterator8Iterator8try_fold17h*
   .text.*_ZN4core5error5Error5cause17h*
+  .text.*_ZN4core6option15Option$LT$T$GT$3map17h*
+  .text.*_ZN4core6result19Result$LT$T$C$E$GT$8and_then17h*
   .text.*_ZN53_$LT$T$u20$as$u20$core..slice..cmp..SliceContains$GT$14slice_contains17h*
   .text.*_ZN55_$LT$rustix..pid..Pid$u20$as$u20$core..fmt..Display$GT$3fmt17h*
   .text.*_ZN56_$LT$std..io..Take$LT$T$GT$$u20$as$u20$std..io..Read$GT$8read_buf17h*
   .text.*_ZN57_$LT$cinderbox..run..Stream$u20$as$u20$std..io..Write$GT$5flush17h*
   .text.*_ZN57_$LT$cinderbox..run..Stream$u20$as$u20$std..io..Write$GT$5write17h*
   .text.*_ZN58_$LT$bool$u20$as$u20$minicbor..encode..Encode$LT$C$GT$$GT$6encode17h*
+  .text.*_ZN5alloc3str17join_generic_copy17h*
   .text.*_ZN5alloc3vec16Vec$LT$T$C$A$GT$14extend_trusted17h*
   .text.*_ZN5alloc3vec16Vec$LT$T$C$A$GT$17extend_from_slice17h*
   .text.*_ZN5alloc3vec16Vec$LT$T$C$A$GT$6remove17h*
   .text.*_ZN5alloc3vec9from_elem17h*
   .text.*_ZN5alloc3vec9into_iter21IntoIter$LT$T$C$A$GT$32forget_allocation_drop_remaining17h*
+  .text.*_ZN5alloc4sync12Arc$LT$T$GT$3new17h*
   .text.*_ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h*
   .text.*_ZN5alloc5boxed7convert85_$LT$impl$u20$core..convert..From$LT$T$GT$$u20$for$u20$alloc..boxed..Box$LT$T$GT$$GT$4from17h*
-  .text.*_ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$4join17h*
   .text.*_ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h*
   .text.*_ZN5alloc7raw_vec20RawVecInner$LT$A$GT$10deallocate17h*
   .text.*_ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h*
