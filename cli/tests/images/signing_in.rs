@@ -138,7 +138,7 @@ fn tokens_are_fetched_with_a_password_an_identity_token_or_nothing_and_renewed()
 }
 
 #[test]
-fn podmans_files_come_before_dockers_in_podmans_order() {
+fn a_chosen_file_comes_first_and_then_dockers_and_then_podmans() {
     let world = World::new();
     let registry = with_password(&world);
     let (host, name) = (&*registry.host, &format!("{}/app:1", registry.host));
@@ -147,12 +147,12 @@ fn podmans_files_come_before_dockers_in_podmans_order() {
         pull.envs(chooses_file.then(|| ("REGISTRY_AUTH_FILE", world.path("chosen.json"))));
         pull
     };
-    for file in ["config.json", "home/.config/containers/auth.json", "run/containers/auth.json", "chosen.json"] {
+    for file in ["home/.config/containers/auth.json", "run/containers/auth.json", "config.json", "chosen.json"] {
         let chooses_file = file == "chosen.json";
         // Files that say nothing of this registry, or are broken, hide no later one.
         for text in [r#"{"auths": {"other.invalid": {"auth": "YTpi"}}}"#, "{"] {
             world.file(file, text);
-            assert_eq!(pull(chooses_file).output().unwrap().status.success(), file != "config.json");
+            assert_eq!(pull(chooses_file).output().unwrap().status.success(), !file.starts_with("home"));
         }
         let path = world.file(file, json!({"auths": {host: {"username": "bob", "password": "x"}}}).to_string());
         world.refuses(&mut pull(chooses_file), "refused the password of bob", &path);

@@ -82,16 +82,18 @@ impl Found {
     }
 }
 
-/// In the order of containers-auth.json(5).
+/// In the order of containers-auth.json(5), except that a forgotten login of podman's cannot hide one of Docker's,
+/// which was once the only kind.
 fn files() -> impl Iterator<Item = PathBuf> {
     const PODMANS: &str = "containers/auth.json";
     let without_session = || PathBuf::from(format!("/run/containers/{}/auth.json", rustix::process::getuid().as_raw()));
-    let primary = path_in("REGISTRY_AUTH_FILE")
-        .or_else(|| Some(path_in("XDG_RUNTIME_DIR")?.join(PODMANS)))
-        .or_else(|| Some(without_session()).filter(|path| path.exists()));
+    let chosen = path_in("REGISTRY_AUTH_FILE");
+    let of_session = path_in("XDG_RUNTIME_DIR").map(|folder| folder.join(PODMANS));
+    let of_session =
+        of_session.or_else(|| Some(without_session()).filter(|path| path.exists())).filter(|_| chosen.is_none());
     let lasting = Places::of_this_host().user.into_iter().map(|place| place.join(PODMANS));
     let docker = path_in("DOCKER_CONFIG").or_else(|| Some(path_in("HOME")?.join(".docker")));
-    primary.into_iter().chain(lasting).chain(docker.map(|folder| folder.join("config.json")))
+    chosen.into_iter().chain(docker.map(|folder| folder.join("config.json"))).chain(of_session).chain(lasting)
 }
 
 impl Login {
