@@ -62,6 +62,7 @@ fn a_download_that_keeps_failing_is_given_up_and_a_lasting_refusal_is_not_repeat
 
 #[test]
 fn a_refused_connection_is_waited_out_only_if_the_host_has_answered_before() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
     // The port stays ours, and refuses connections, because nothing listens on the socket that holds it.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -72,10 +73,9 @@ fn a_refused_connection_is_waited_out_only_if_the_host_has_answered_before() {
         assert_eq!(retry().await, backoff::Retry::Briefly);
         let listener = socket.listen(1).unwrap();
         let answer_once = async move {
-            let (stream, _) = listener.accept().await.unwrap();
-            stream.writable().await.unwrap();
-            stream.readable().await.unwrap();
-            stream.try_read(&mut [0; 4096]).and_then(|_| stream.try_write(b"HTTP/1.1 404 Absent\r\n\r\n")).unwrap();
+            let (mut stream, _) = listener.accept().await.unwrap();
+            assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+            stream.write_all(b"HTTP/1.1 404 Absent\r\n\r\n").await.unwrap();
         };
         assert_eq!(tokio::join!(retry(), answer_once).0, backoff::Retry::Never);
         assert_eq!(retry().await, backoff::Retry::After(Duration::ZERO));
