@@ -181,6 +181,7 @@ fn a_kill_for_want_of_memory_is_logged() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_disk_that_was_full_is_logged_although_it_was_emptied() {
     let log = Log::new();
     log.sh(&["--cold", "--disk=64M"], "cat /dev/zero >/big || rm /big; :").finish().exited(0).said("No space");

@@ -26,6 +26,7 @@ fn the_first_date_is_the_hosts() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn the_monotonic_clock_never_goes_back() {
     let program = r#"
 import glob, os, time

@@ -76,6 +76,7 @@ fn a_tree_goes_in_and_comes_back_unchanged() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_file_larger_than_the_guests_memory_arrives_whole() {
     let (guest, scratch) = (HOME.create(&["--cold", "--memory", "64M"]), Scratch::new());
     let bytes = noise((80 << 20) + 1);

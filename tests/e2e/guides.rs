@@ -202,7 +202,7 @@ fn many_tasks_run_apart_from_one_snapshot() {
         let report: Value = serde_json::from_str(&reader.read(&format!("results/{task}.json"))).unwrap();
         assert!(report["exit_code"] == exit_code && report["start"] == "restored", "{task}: {report}");
     }
-    assert_eq!(reader.read("results/out/top"), "1000\n999\n");
+    assert_eq!(reader.read("results/top"), "1000\n999\n");
     reader.assert_left_nothing();
 }
 

@@ -16,6 +16,7 @@ fn git_commits_and_clones() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn pip_installs_a_wheel_into_a_virtual_environment() {
     let program = r#"
 import subprocess, venv, zipfile

@@ -52,6 +52,7 @@ fn a_template_with_damaged_state_is_rebuilt() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_template_with_a_short_layer_is_rebuilt() {
     assert_rebuilt_after(|home| {
         let layer = home.detach(&first_layer(home));
