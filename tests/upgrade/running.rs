@@ -57,6 +57,15 @@ fn a_sandbox_takes_commands_and_copies_and_can_be_removed() {
 }
 
 #[test]
+fn a_sandbox_can_be_committed_with_its_defaults() {
+    let home = release::store();
+    let guest = release::create(&home, &["-e", "WORD=kept", "-w", "/tmp", "-u", "user"]);
+    guest.sh("echo mine >file");
+    home.cinderbox(&["commit", &guest.name, "kept"]).finish().exited(0).said("WORD");
+    assert_eq!(home.sh(&["--image", "kept", "--cold"], "echo $WORD $(whoami) $(cat file)").ok(), "kept user mine\n");
+}
+
+#[test]
 fn a_sandbox_can_be_saved_and_forked_with_its_processes() {
     let home = release::store();
     let guest = release::create(&home, &["-e", "WORD=kept"]);
