@@ -191,8 +191,9 @@ fn holes_take_no_room_in_the_cache() {
 #[test]
 fn a_base_with_onbuild_lines_is_refused() {
     let project = Project::new(
-        r#"echo '{"config":{"OnBuild":["RUN x"]},"rootfs":{"diff_ids":[]}}' >config.json
-        echo '[{"Config":"config.json","RepoTags":null,"Layers":[]}]' >manifest.json; tar cf saved.tar *.json"#,
+        r#"echo '{"config":{"OnBuild":["RUN x"]},"rootfs":{"diff_ids":[]}}' >config
+        name=$(sha256sum config | cut -c -64).json; mv config $name
+        echo '[{"Config":"'$name'","RepoTags":null,"Layers":[]}]' >manifest.json; tar cf saved.tar *.json"#,
     );
     project.store.import_image(project.folder.path().join("saved.tar"), "base", &Default::default()).unwrap();
     let error = project.build("built", "FROM base").unwrap_err().message();
