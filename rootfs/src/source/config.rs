@@ -6,7 +6,7 @@ use super::{damaged, manifest, parse};
 use crate::{Builder, Error, ErrorKind, Result};
 
 /// Every snapshot of the image holds these settings, and every command's request.
-const MAX_SETTINGS: usize = 256 << 10;
+pub const MAX_SETTINGS: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -91,7 +91,7 @@ impl Config {
 }
 
 /// `path` from the root, with no `.` or `..`.
-pub(super) fn absolute(path: &str) -> String {
+pub fn absolute(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {

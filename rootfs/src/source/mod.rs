@@ -20,7 +20,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use config::Config;
+pub use config::{Config, MAX_SETTINGS, absolute};
 pub use digest::Digest;
 pub use import::{Imported, import_path, import_stream};
 pub use manifest::Blob;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 
 use cinderbox_protocol::layer::{HIDDEN, WHITEOUT};
-use cinderbox_rootfs::{Builder, Kind, read_entries, split_path};
+use cinderbox_rootfs::{Builder, Kind, read_entries};
 
 use super::cache::{self, Key};
 use super::copy::{Copier, sources};
@@ -147,17 +147,13 @@ impl Contents<'_> {
     /// A guest wrote `kept`. Whatever it names outside its folder, by a link, reaches only this step's guest.
     fn add_kept(&mut self, mut kept: File) -> Result<()> {
         let place = self.place();
-        let inside = |path: &[u8]| Ok::<_, Error>(join(&place, &split_path(path)?.join(&b'/')));
         kept.rewind().to("read a cache mount")?;
         let added = read_entries(&mut kept, |mut entry, contents| {
             // It stands for a socket.
             if split_last(&entry.path).1.starts_with(WHITEOUT) {
                 return Ok(());
             }
-            entry.path = inside(&entry.path)?;
-            if let Kind::HardLink { target } = &mut entry.kind {
-                *target = inside(target)?;
-            }
+            tree::move_into(&place, &mut entry)?;
             tree::write(&mut self.layer, entry, contents)
         });
         added.map_err(|error| error.with_remedy("empty the build cache with `cinderbox gc`"))

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use cinderbox_protocol::layer::{self, Header, Type, WHITEOUT};
-use cinderbox_rootfs::{Builder, Entry, Kind, Status};
+use cinderbox_rootfs::{Builder, Entry, Kind, Status, split_path};
 
 use crate::base::{Error, Result, one_line};
 
@@ -116,6 +116,16 @@ pub fn write(
     let header =
         Header { path: &path, kind, permissions: permissions.into(), uid, gid, seconds, xattrs, size, parts: None };
     layer::write(layer, &header, contents).map_err(|error| Error::io(format_args!("write /{}", shown(&path)), &error))
+}
+
+/// Makes `folder` the root of an archive's entry, and of its hard link. No `..` leaves it.
+pub fn move_into(folder: &[u8], entry: &mut Entry) -> Result<()> {
+    let inside = |path: &[u8]| split_path(path).map(|names| join(folder, &names.join(&b'/')));
+    entry.path = inside(&entry.path)?;
+    if let Kind::HardLink { target } = &mut entry.kind {
+        *target = inside(target)?;
+    }
+    Ok(())
 }
 
 /// An entry that the build itself makes, now.

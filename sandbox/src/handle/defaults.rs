@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cinderbox_protocol::{TRUST_BUNDLE, TRUST_VARIABLES};
+use cinderbox_rootfs::source::MAX_SETTINGS;
 use cinderbox_snapshot::Image;
 
 use super::Sandbox;
@@ -13,9 +14,6 @@ use crate::base::{Error, ErrorKind, Result, path_from_bytes};
 use crate::supervisor::wire::Terms;
 use crate::types::SET_USER;
 use crate::types::policy::{holds_placeholder, keeping_placeholders};
-
-/// The limit of a pulled image, counted in the same way.
-const MAX_SETTINGS: usize = 256 << 10;
 
 impl Sandbox {
     /// Its image's settings with its own on top, and the names of all the variables. Those of its image may have come

@@ -123,13 +123,9 @@ impl<'a> Copier<'a> {
     }
 
     fn unpack(&mut self, tar: &mut dyn Read, destination: &[u8]) -> Result<()> {
-        let inside = |path: &[u8]| Ok::<_, Error>(join(destination, &split_path(path)?.join(&b'/')));
         self.make_folder(destination)?;
         read_entries(tar, |mut entry, contents| {
-            entry.path = inside(&entry.path)?;
-            if let Kind::HardLink { target } = &mut entry.kind {
-                *target = inside(target)?;
-            }
+            tree::move_into(destination, &mut entry)?;
             if entry.path == destination { Ok(()) } else { self.add(entry, contents) }
         })
     }

@@ -1,5 +1,6 @@
 //! The settings of a stage, as its instructions change them.
 
+use cinderbox_rootfs::source::{self, MAX_SETTINGS};
 use cinderbox_snapshot::Image;
 
 use super::scope::{Scope, stored_size};
@@ -7,8 +8,6 @@ use super::syntax::Command;
 use crate::base::{Error, Result};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// The same as for an image that is pulled.
-const MAX_SETTINGS: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct State<'a> {
@@ -97,13 +96,5 @@ impl<'a> State<'a> {
 /// `path` from the root, with no `.` or `..`. A relative one starts at `folder`.
 pub fn absolute(folder: &str, path: &str) -> String {
     let start = if path.starts_with('/') { "" } else { folder };
-    let mut parts = Vec::new();
-    for part in start.split('/').chain(path.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            name => parts.push(name),
-        }
-    }
-    format!("/{}", parts.join("/"))
+    source::absolute(&format!("{start}/{path}"))
 }
