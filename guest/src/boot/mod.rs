@@ -12,6 +12,7 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 
 pub use self::images::mount_image;
+pub use self::mounts::{ENGINES, SCRATCH_DISK};
 use crate::error::{Context, Result, check};
 use crate::identity::Identity;
 use crate::network::OWN_ADDRESS;

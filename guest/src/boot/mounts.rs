@@ -14,13 +14,13 @@ use crate::error::{Context, Result};
 use crate::memory::Budget;
 
 const IMAGE_DISK: &str = "/dev/vda";
-const SCRATCH_DISK: &str = "/dev/vdb";
+pub const SCRATCH_DISK: &str = "/dev/vdb";
 /// No background threads, and no cache flushes: the disk outlives the guest only in a snapshot, together with memory.
 const SCRATCH_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps,nobarrier,noblock_validity";
 const OVERLAY_OPTIONS: &CStr =
     c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on,xino=on";
 /// Where container engines keep their layers, under `/var/lib`.
-const ENGINES: [&str; 3] = ["containerd", "containers", "docker"];
+pub const ENGINES: [&str; 3] = ["containerd", "containers", "docker"];
 
 /// Lays the scratch disk over the image and makes the result the root.
 pub fn enter_root() -> Result<()> {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use cinderbox_protocol::layer::HIDDEN;
 
 use super::export::{Export, names};
+use crate::boot::ENGINES;
 use crate::error::{Context, Result};
 use crate::trust;
 
@@ -85,7 +86,7 @@ impl Changes<'_, '_> {
     /// A container engine's folder is a part of the scratch disk, beside the overlay.
     fn bypass(&self, path: &Path) -> Option<PathBuf> {
         let name = path.strip_prefix("var/lib").ok()?;
-        let is_engine = is_among(&["containerd", "containers", "docker"], name);
+        let is_engine = is_among(&ENGINES, name);
         is_engine.then(|| self.scratch.join("work").join(name)).filter(|folder| folder.is_dir())
     }
 }

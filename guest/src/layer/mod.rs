@@ -14,6 +14,7 @@ use cinderbox_protocol::layer::{CHANGES, FOLDER, HIDDEN, MOUNT};
 use rustix::mount::MountFlags;
 
 use self::export::Export;
+use crate::boot::SCRATCH_DISK;
 use crate::error::{Context, Error, Result};
 
 #[cold]
@@ -66,7 +67,8 @@ fn bare_root() -> Result<PathBuf> {
 /// The mount that the overlay uses is out of reach, but a second one shares its state.
 fn scratch_disk() -> Result<PathBuf> {
     let folder = mount_point("scratch")?;
-    rustix::mount::mount("/dev/vdb", &folder, "ext4", MountFlags::NOATIME, c"").or_cannot("mount the scratch disk")?;
+    rustix::mount::mount(SCRATCH_DISK, &folder, "ext4", MountFlags::NOATIME, c"")
+        .or_cannot("mount the scratch disk")?;
     Ok(folder)
 }
 

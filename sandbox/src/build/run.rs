@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cache::Draft;
 use super::log::Lines;
@@ -11,7 +12,7 @@ use super::plan::Run;
 use super::run_mounts::Mounts;
 use crate::agent::Connection;
 use crate::audit::{Audit, Lineage, Log, Reason};
-use crate::base::{Error, ErrorKind, Result, lock};
+use crate::base::{Error, ErrorKind, Result};
 use crate::instance::layers::LayerTool;
 use crate::instance::{Instance, Spec};
 use crate::store::Store;
@@ -36,15 +37,15 @@ impl Runner<'_> {
         let command = self.command(run, mounts)?;
         let (instance, connection) = self.start(run, image)?;
         let tool = LayerTool::of_own_agent(&instance);
-        let denials = Arc::new(Mutex::new(0));
+        let denied = Arc::new(AtomicBool::new(false));
         let finish = || {
             if !mounts.arguments.is_empty() {
                 tool.mount(&mounts.arguments)?;
             }
             let mut process = instance.wake_and_run(connection, &command)?;
-            let (options, denials) = (self.options.clone(), Arc::clone(&denials));
+            let (options, denied) = (self.options.clone(), Arc::clone(&denied));
             process.on_denial(move |denial| {
-                *lock(&denials) += 1;
+                denied.store(true, Ordering::Relaxed);
                 options.log(&format!("cinderbox: {denial}"));
             });
             let lines = || Lines::new(|line| self.options.log(line));
@@ -54,7 +55,7 @@ impl Runner<'_> {
         let reason = Reason::of_ending(report.ending);
         let caught_up = reason == Reason::Finished && instance.audit.as_ref().is_some_and(|audit| audit.catch_up());
         instance.end(reason, Some(&report), caught_up);
-        let was_denied = *lock(&denials) > 0;
+        let was_denied = denied.load(Ordering::Relaxed);
         if report.status != 0 {
             return Err(failure(&report, was_denied));
         }
