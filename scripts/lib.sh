@@ -36,7 +36,7 @@ image_needs=(mmdebstrap:mmdebstrap "$debian_keys")
 test_needs=(
   e2fsck:e2fsprogs fsck.erofs:erofs-utils umoci:umoci skopeo:skopeo docker-registry:docker-registry
   htpasswd:apache2-utils openssl:openssl zstd:zstd setpriv:util-linux musl-gcc:musl-tools python3:python3 pgrep:procps
-  git:git git-lfs:git-lfs
+  git:git git-lfs:git-lfs busybox:busybox-static
 )
 emulator_needs=(
   cpio:cpio depmod:kmod objcopy:binutils zstd:zstd mke2fs:e2fsprogs dpkg-deb:dpkg setpriv:util-linux gcc:gcc
