@@ -25,6 +25,7 @@ pub type Recipe = &'static [(&'static str, &'static str)];
 const KERNEL: Recipe = &[
     ("build", include_str!("../../../kernel-config/build")),
     ("guest.config", include_str!("../../../kernel-config/guest.config")),
+    ("page_reporting.c", include_str!("../../../kernel-config/page_reporting.c")),
 ];
 const IMAGE: Recipe = &[("build-default", include_str!("../../../rootfs/build-default"))];
 /// Beside the default image: what it was made from, and its stamp.
