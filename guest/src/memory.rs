@@ -1,4 +1,7 @@
-//! How the guest's memory is shared out.
+//! How the guest's memory is shared out, and given back.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -25,6 +28,30 @@ impl Budget {
         let workload = free - reserve;
         let stream_buffer = (free / 256).next_power_of_two().clamp(256 * KIB, MIB);
         Self { workload, shared_memory: workload / 2, stream_buffer }
+    }
+}
+
+/// The kernel's reporter of free pages, `kernel-config/page_reporting.c`. Other kernels have none.
+pub struct Reporter(Option<File>);
+
+impl Reporter {
+    pub fn open() -> Self {
+        Self(File::options().write(true).open("/proc/sys/vm/report_free_pages").ok())
+    }
+
+    /// Has it look for free memory in a while, and again until the guest is idle.
+    pub fn remind(&self) {
+        self.write(b"0");
+    }
+
+    pub fn release_now(&self) {
+        self.write(b"1");
+    }
+
+    fn write(&self, order: &[u8]) {
+        if let Some(file) = &self.0 {
+            let _ = file.write_at(order, 0);
+        }
     }
 }
 

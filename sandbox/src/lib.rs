@@ -49,7 +49,7 @@ pub use base::{text_file, units};
 pub use build::BuildOptions;
 pub use cinderbox_protocol::FileEventKind;
 pub use cinderbox_snapshot::CpuBaseline;
-pub use handle::{Checkpoint, Logs, Sandbox, SandboxInfo, SandboxState};
+pub use handle::{Checkpoint, Logs, Sandbox, SandboxInfo, SandboxState, Stats};
 pub use store::Store;
 pub use store::image::{ImageInfo, ImageOptions, ImageProgress, ImageSettings};
 pub use store::snapshots::SnapshotInfo;
@@ -58,6 +58,6 @@ pub use testing::released_names::{rig, stand_in};
 pub use types::{
     Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, Mount, NetworkDenial, Options,
     Origin, OutputOutcome, OutputReport, Phases, Policy, Port, Report, Rule, SaveOptions, Secret, Settings, Span,
-    TerminalSize, Trace, Transfer, Usage, Verdict,
+    TerminalSize, Trace, Transfer, Update, Usage, Verdict,
 };
 pub use workspace::{Changes, FileStat};

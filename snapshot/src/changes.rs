@@ -16,7 +16,7 @@ const DISK: u64 = 2;
 const ZEROS: u64 = 4;
 
 /// A shorter run of zeros is stored with its neighbours, because every gap costs a restore one more mapping.
-const SHORTEST_GAP: u64 = 16;
+pub const SHORTEST_GAP: u64 = 16;
 
 /// Writes a stream of the pages that differ from a base.
 pub struct Sender<W> {
@@ -46,6 +46,15 @@ impl<W: Write> Sender<W> {
             }
         }
         self.send_data(space, start + sent, &bytes[byte_len(sent)..])
+    }
+
+    /// Like [`send`](Self::send) for pages that are all zero, without a look at each.
+    pub fn send_zeros(&mut self, space: Space, pages: Range<u64>) -> io::Result<()> {
+        match pages.end - pages.start {
+            _ if self.base.table(space).pieces(pages.clone()).all(|piece| piece.source.is_none()) => Ok(()),
+            count @ SHORTEST_GAP.. => record(&mut self.to, kind(space) | ZEROS, pages.start, count, &[]),
+            count => self.send_data(space, pages.start, &vec![0; byte_len(count)]),
+        }
     }
 
     /// Ends the stream.

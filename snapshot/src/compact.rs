@@ -3,9 +3,12 @@
 use std::io;
 use std::ops::Range;
 
-use crate::{Contents, HUGE_PAGES, LayerId, LayerWriter, Piece, Space, Table};
+use crate::{Contents, HUGE_PAGES, Layer, LayerId, LayerWriter, Piece, Space, Table};
 
 const SPACES: [Space; 2] = [Space::Memory, Space::Disk];
+
+/// A layer of which less than one part in so many is in use goes, if that frees at least so many pages.
+const SPARSE: (u64, u64) = (8, 4096);
 
 /// The most layers in a snapshot, and the most extents in each of its tables. Both are at least 2.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +30,13 @@ impl Contents {
             || SPACES.iter().any(|&space| self.table(space).extents().len() > caps.extents)
     }
 
-    /// The same pages within `caps`. The smallest layers and the shortest extents are copied into `writer`.
+    /// Whether a large layer holds little but what has been overwritten or freed.
+    pub fn has_waste(&self) -> bool {
+        self.layers().iter().any(|layer| self.is_waste(layer))
+    }
+
+    /// The same pages within `caps`, and without [waste](Self::has_waste). The smallest layers and the shortest extents
+    /// are copied into `writer`.
     pub fn compact(&self, caps: Caps, mut writer: LayerWriter) -> io::Result<Self> {
         let kept = self.layers_to_keep(caps.layers);
         let mut changes: [Vec<Piece>; 2] = Default::default();
@@ -68,14 +77,22 @@ impl Contents {
 
     /// All layers if there is room for one more. Otherwise the larger half, so that the next saves have room too.
     fn layers_to_keep(&self, cap: usize) -> Vec<LayerId> {
-        let mut layers: Vec<LayerId> = self.layers().iter().map(|layer| layer.id).collect();
+        let mut layers: Vec<_> = self.layers().iter().filter(|it| !self.is_waste(it)).map(|layer| layer.id).collect();
         if layers.len() >= cap {
-            let extents = || SPACES.iter().flat_map(|&space| self.table(space).extents());
-            let pages_used = |id: LayerId| extents().filter(|used| used.layer == id).map(|used| used.len).sum::<u64>();
-            layers.sort_by_cached_key(|&id| std::cmp::Reverse(pages_used(id)));
+            layers.sort_by_cached_key(|&id| std::cmp::Reverse(self.pages_used(id)));
             layers.truncate(cap / 2);
         }
         layers
+    }
+
+    fn is_waste(&self, layer: &Layer) -> bool {
+        let ((parts, least), used) = (SPARSE, self.pages_used(layer.id));
+        used * parts < layer.pages && layer.pages - used >= least
+    }
+
+    fn pages_used(&self, id: LayerId) -> u64 {
+        let extents = SPACES.iter().flat_map(|&space| self.table(space).extents());
+        extents.filter(|used| used.layer == id).map(|used| used.len).sum()
     }
 }
 

@@ -15,6 +15,7 @@ mod layer;
 pub mod machine;
 mod manifest;
 mod mount;
+pub mod scratch;
 mod table;
 mod working_set;
 

@@ -9,7 +9,7 @@ use crate::{Mount, Result, malformed};
 
 /// The version of the devices' addresses, interrupt lines, features and queues.
 ///
-/// Layout 2 only adds the slots for mounts, so a guest of layout 1 runs on it.
+/// Layout 2 only adds the slots for mounts and the discarding of blocks, so a guest of layout 1 runs on it.
 pub const DEVICE_LAYOUT: u32 = 2;
 
 /// The devices that every guest has: the image, the scratch disk and vsock.

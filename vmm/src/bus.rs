@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use crate::control::Event;
 use crate::layout::{SERIAL_PORTS, Slot};
+use crate::reclaim::{self, Reclaimer};
 use crate::serial::Serial;
 use crate::virtio::{Transport, read_empty_slot};
 use crate::{lock, report};
@@ -13,6 +14,7 @@ const RESET: (u16, &[u8]) = (0x64, &[0xfe]);
 
 pub struct Bus {
     pub serial: Mutex<Serial>,
+    pub reclaimer: Mutex<Reclaimer>,
     /// In the order of their slots. The slots after them are empty.
     pub transports: Vec<Transport>,
 }
@@ -36,6 +38,8 @@ impl Bus {
     pub fn write_port(&self, port: u16, data: &[u8]) {
         if let (Some(register), &[byte]) = (serial_register(port), data) {
             lock(&self.serial).write(register, byte);
+        } else if let (reclaim::PORT, Ok(address)) = (port, data.try_into()) {
+            lock(&self.reclaimer).serve(u32::from_le_bytes(address));
         } else if (port, data) == RESET {
             self.end(&Event::Reset);
         }

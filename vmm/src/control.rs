@@ -31,6 +31,9 @@ pub enum Command {
     Connect {
         #[n(0)]
         port: u32,
+        /// Asks for [`Event::Closed`] when the connection ends, or has failed.
+        #[n(1)]
+        is_watched: bool,
     },
     /// Pauses the guest, writes its changes to a stream socket and sends [`Event::Saved`].
     /// The guest stays paused until `Rebase` or `Resume`.
@@ -80,11 +83,14 @@ pub struct Launch {
     /// How many of the slots for mounts have a disk.
     #[n(5)]
     pub mounts: u8,
+    /// The scratch files outlive the monitor, and so have to [describe themselves](cinderbox_snapshot::scratch).
+    #[n(6)]
+    pub keeps_scratch: bool,
 }
 
 #[derive(Debug, Encode, Decode)]
 pub enum Origin {
-    /// With the kernel and the initramfs.
+    /// With the layers of its disk, the kernel and the initramfs.
     #[n(0)]
     Boot {
         #[n(0)]
@@ -95,6 +101,8 @@ pub enum Origin {
         /// How many slots for mounts the command line names. The guest can never have more.
         #[n(2)]
         mount_slots: u8,
+        #[n(3)]
+        disk: Base,
     },
     /// With the layers.
     #[n(1)]
@@ -207,6 +215,9 @@ pub enum Event {
     },
     #[n(11)]
     Shared,
+    /// One of the watched connections.
+    #[n(12)]
+    Closed,
 }
 
 /// A part of the monitor's start, which began where the one before it ended.

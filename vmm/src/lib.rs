@@ -21,6 +21,7 @@ mod mptable;
 mod pagemap;
 mod prefault;
 pub mod probe;
+pub mod reclaim;
 mod report;
 pub mod seccomp;
 mod serial;
@@ -34,6 +35,7 @@ pub use error::{Cause, Error};
 pub use layout::device_arguments;
 pub use measure::ticks;
 pub use monitor::main;
+pub use pagemap::Pagemap;
 
 /// A panic ends the monitor, so no thread ever meets a poisoned lock.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

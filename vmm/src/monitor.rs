@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use cinderbox_snapshot::{PAGE, scratch};
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::Kvm;
 
@@ -16,6 +17,7 @@ use crate::layout::Slot;
 use crate::machine::{CopyAhead, Machine};
 use crate::pagemap::Pagemap;
 use crate::seccomp::{self, Stage};
+use crate::virtio::Vsock;
 use crate::{core_scheduling, jail, measure, report};
 
 /// What woke the loop. The doorbells are numbered by their [`Slot`].
@@ -40,7 +42,10 @@ fn run(socket: &'static UnixStream) -> Result<std::convert::Infallible> {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let (command, files) = next_command(socket);
     let (terms, memory, disk) = match &command {
-        Command::Launch(launch) => (launch.jail, launch.shape.memory, launch.shape.disk),
+        Command::Launch(launch) => {
+            let map = if launch.keeps_scratch { scratch::map_pages(launch.shape.disk) * PAGE } else { 0 };
+            (launch.jail, launch.shape.memory, launch.shape.disk.saturating_add(map))
+        }
         _ => Default::default(),
     };
     if matches!(&command, Command::Launch(launch) if launch.measure) {
@@ -131,7 +136,7 @@ impl Monitor {
     fn obey(&mut self, (command, files): (Command, Vec<OwnedFd>), ops: &mut EventOps) -> Result<()> {
         let mut files = files.into_iter();
         match (command, files.next()) {
-            (Command::Connect { port }, socket) => connect(&mut self.machine, port, socket),
+            (Command::Connect { port, is_watched }, socket) => connect(&mut self.machine, port, is_watched, socket),
             (Command::CopyAhead, Some(stream)) => {
                 self.end_copy_ahead(ops)?;
                 let copy = self.copy_ahead.insert(self.machine.begin_copy_ahead(stream.into())?);
@@ -177,7 +182,9 @@ impl Monitor {
         loop {
             match next_command(self.socket) {
                 (Command::Rebase(base), files) => return self.machine.rebase(base, files, &changed, &paused),
-                (Command::Connect { port }, mut files) => connect(&mut self.machine, port, files.pop()),
+                (Command::Connect { port, is_watched }, mut files) => {
+                    connect(&mut self.machine, port, is_watched, files.pop())
+                }
                 (Command::Retry, _) => self.machine.retry(),
                 _ => return Ok(()),
             }
@@ -186,10 +193,14 @@ impl Monitor {
 }
 
 /// A failure closes the socket, which is how its other end learns of it.
-fn connect(machine: &mut Machine, port: u32, socket: Option<OwnedFd>) {
+fn connect(machine: &mut Machine, port: u32, is_watched: bool, socket: Option<OwnedFd>) {
     let socket = socket.ok_or(std::io::Error::from_raw_os_error(libc::EMFILE));
-    if let Err(error) = socket.and_then(|socket| machine.vsock.connect(port, socket)) {
+    let connect = if is_watched { Vsock::connect_and_watch } else { Vsock::connect };
+    if let Err(error) = socket.and_then(|socket| connect(&mut machine.vsock, port, socket)) {
         log::warn!("cannot connect to the guest: {error}");
         report::send(&Event::ConnectFailed { errno: error.raw_os_error() });
+        if is_watched {
+            report::send(&Event::Closed);
+        }
     }
 }

@@ -57,7 +57,7 @@ impl Pagemap {
     }
 
     /// The runs of pages with `backing`, in order and numbered from the start of `addresses`.
-    pub fn find(&self, addresses: Range<u64>, backing: Backing) -> io::Result<Vec<Range<u64>>> {
+    pub(crate) fn find(&self, addresses: Range<u64>, backing: Backing) -> io::Result<Vec<Range<u64>>> {
         match self.scan(addresses.clone(), backing) {
             Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(addresses, backing),
             result => result,

@@ -45,3 +45,6 @@ pub const READY_PORT: u32 = 1025;
 
 /// The port at which the agent knocks in the same way when it needs a [`Request::Network`].
 pub const NETWORK_PORT: u32 = 1026;
+
+/// As a variable on the kernel's command line, it has the agent show the files of a used disk, and change none.
+pub const RECOVERY_VARIABLE: &str = "CINDERBOX_RECOVERY";

@@ -131,6 +131,9 @@ pub enum Request {
     /// Mounts images, in order, and may come before `Wake`. Answered with [`Reply::Done`].
     #[n(40)]
     Mount(#[n(0)] Vec<crate::Mount>),
+    /// Has the guest's kernel give all its free memory back to the monitor. Answered with [`Reply::Done`].
+    #[n(41)]
+    ReleaseMemory,
     /// Like `CopyIn`, but a folder's entries take the place of whatever is at `destination`.
     #[n(48)]
     CopyOver {

@@ -15,8 +15,8 @@ use crate::memory::Budget;
 
 const IMAGE_DISK: &str = "/dev/vda";
 pub const SCRATCH_DISK: &str = "/dev/vdb";
-/// No background threads, and no cache flushes: the disk outlives the guest only in a snapshot, together with memory.
-const SCRATCH_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps,nobarrier,noblock_validity";
+/// No background threads, and no cache to flush. A deleted file's blocks go back to the host at once.
+const SCRATCH_OPTIONS: &CStr = c"discard,noinit_itable,no_prefetch_block_bitmaps,nobarrier,noblock_validity";
 const OVERLAY_OPTIONS: &CStr =
     c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on,xino=on";
 /// Where container engines keep their layers, under `/var/lib`.
@@ -26,17 +26,40 @@ pub const ENGINES: [&str; 3] = ["containerd", "containers", "docker"];
 pub fn enter_root() -> Result<()> {
     mount("devtmpfs", "devtmpfs", c"/dev", MountFlags::NOSUID, c"")?;
     mount(IMAGE_DISK, "erofs", c"/image", MountFlags::RDONLY, c"")?;
+    match std::env::var_os(cinderbox_protocol::RECOVERY_VARIABLE) {
+        Some(_) => merge_used_disk()?,
+        None => merge_blank_disk()?,
+    }
+    // After a chroot alone, the kernel would refuse to create user namespaces.
+    rustix::process::chdir(c"/merged")
+        .and_then(|()| rustix::mount::mount_move(c".", c"/"))
+        .and_then(|()| rustix::process::chroot(c"."))
+        .or_cannot("switch to the new root")
+}
+
+fn merge_blank_disk() -> Result<()> {
     format_scratch_disk().or_cannot(format_args!("format the scratch disk {SCRATCH_DISK}"))?;
     // With access times, merely running a program would write to the disk.
     mount(SCRATCH_DISK, "ext4", c"/scratch", MountFlags::NOATIME, SCRATCH_OPTIONS)?;
     stop_bitmap_prefetch();
     mount("overlay", "overlay", c"/merged", MountFlags::NOATIME, OVERLAY_OPTIONS)?;
     ENGINES.into_iter().for_each(|engine| _ = bypass_overlay(engine));
-    // After a chroot alone, the kernel would refuse to create user namespaces.
-    rustix::process::chdir(c"/merged")
-        .and_then(|()| rustix::mount::mount_move(c".", c"/"))
-        .and_then(|()| rustix::process::chroot(c"."))
-        .or_cannot("switch to the new root")
+    Ok(())
+}
+
+/// The disk of a guest that died has no journal, and its bitmaps may be behind. A write could hit a file's blocks, so
+/// it becomes one more lower layer.
+#[cold]
+fn merge_used_disk() -> Result<()> {
+    mount(SCRATCH_DISK, "ext4", c"/scratch", MountFlags::RDONLY, c"noblock_validity")?;
+    mount("tmpfs", "tmpfs", c"/memory", MountFlags::empty(), c"")?;
+    [c"/memory/upper", c"/memory/work"].into_iter().try_for_each(|folder| ensure_folder(folder).map(drop))?;
+    let options = c"lowerdir=/scratch/upper:/image,upperdir=/memory/upper,workdir=/memory/work,redirect_dir=on";
+    mount("overlay", "overlay", c"/merged", MountFlags::NOATIME, options)?;
+    for engine in ENGINES {
+        let _ = rustix::mount::mount_bind(format!("/scratch/work/{engine}"), format!("/merged/var/lib/{engine}"));
+    }
+    Ok(())
 }
 
 /// At its first allocation ext4 would prepare the bitmaps of 32 block groups, to save seeks. Here there is nothing to

@@ -107,5 +107,6 @@ impl Server {
         }
         self.schedule(Task::Tend { command: command_id });
         self.schedule(Task::PrepareLaunch);
+        self.reporter.remind();
     }
 }

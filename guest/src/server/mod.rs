@@ -22,6 +22,7 @@ use crate::error::Result;
 use crate::events::{Poller, Source};
 use crate::identity::Identity;
 use crate::launch::Launcher;
+use crate::memory::Reporter;
 use crate::network::Network;
 use crate::table::Table;
 use crate::trust::Trust;
@@ -43,6 +44,7 @@ pub struct Server {
     /// A kernel of the user's may lack what it takes.
     network: Result<Network>,
     trust: Trust,
+    reporter: Reporter,
     clients: Table<Client>,
     last_client_id: u64,
     commands: Table<Command>,
@@ -92,6 +94,7 @@ impl Server {
         Ok(Self {
             network: Network::new(&poller),
             trust: Trust::default(),
+            reporter: Reporter::open(),
             poller,
             listener,
             children,

@@ -85,7 +85,14 @@ impl Server {
             }
             Request::Carry { id } => Ok(Outcome::Network(Purpose::Flow(id))),
             Request::Reach { port } => self.reach(port).map(Outcome::Network),
-            Request::Settle => crate::fragments::set_aside().map(|()| DONE),
+            Request::Settle => {
+                self.reporter.release_now();
+                crate::fragments::set_aside().map(|()| DONE)
+            }
+            Request::ReleaseMemory => {
+                self.reporter.release_now();
+                Ok(DONE)
+            }
             Request::Mount(mounts) => mounts.iter().try_for_each(crate::boot::mount_image).map(|()| DONE),
             Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
         }
@@ -133,6 +140,7 @@ impl Server {
         let Some(client) = self.clients.remove(client_id) else { return };
         let parts = client.connection.into_parts();
         self.poller.forget(&parts.socket);
+        self.reporter.remind();
         transfer.begin(parts);
     }
 

@@ -88,6 +88,13 @@ pub enum Event {
     Rules {
         allow: List,
     },
+    /// The grants after it, and the time to live if that is new.
+    Update {
+        allow: List,
+        ports: List,
+        #[serde(rename = "ttl_ms", serialize_with = "optional_milliseconds")]
+        ttl: Option<Duration>,
+    },
     Failure {
         message: Text,
     },
@@ -97,6 +104,12 @@ pub enum Event {
     },
     End {
         reason: Reason,
+        caught_up: bool,
+        dropped: u64,
+        dropped_in_guest: u64,
+    },
+    /// In place of an end. A start or an end follows it.
+    Stop {
         caught_up: bool,
         dropped: u64,
         dropped_in_guest: u64,
@@ -145,6 +158,7 @@ pub enum Reason {
     GuestCrash,
     GuestShutdown,
     Failure,
+    Stopped,
 }
 
 /// What the start of a sandbox says beyond what its machine knows.

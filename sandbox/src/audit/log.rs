@@ -114,7 +114,11 @@ impl Log {
             let _ = self.append(&mut state, self.line(&cause));
         }
         let State { dropped, dropped_in_guest, .. } = *state;
-        let end = Event::End { reason, caught_up, dropped: dropped.saturating_add(dropped_in_guest), dropped_in_guest };
+        let dropped = dropped.saturating_add(dropped_in_guest);
+        let end = match reason {
+            Reason::Stopped => Event::Stop { caught_up, dropped, dropped_in_guest },
+            _ => Event::End { reason, caught_up, dropped, dropped_in_guest },
+        };
         let _ = self.append(&mut state, self.line(&end));
     }
 

@@ -37,6 +37,15 @@ impl Audit {
         Self { log: Arc::new(log), feed: OnceLock::new(), commands: Mutex::default() }
     }
 
+    /// For a sandbox that had `count` commands before it was stopped.
+    pub fn after(self, count: u64) -> Self {
+        Self { commands: Mutex::new(Commands { count, ..Commands::default() }), ..self }
+    }
+
+    pub fn command_count(&self) -> u64 {
+        lock(&self.commands).count
+    }
+
     pub fn log(&self) -> &Arc<Log> {
         &self.log
     }
@@ -111,7 +120,7 @@ fn trouble(reason: Reason, message: Option<Text>) -> Option<Event> {
         Reason::CpuTimeLimit => limit(Limit::CpuTime),
         Reason::Ttl => limit(Limit::Ttl),
         Reason::GuestCrash | Reason::Failure => Some(Event::Failure { message: message.unwrap_or_default() }),
-        Reason::Finished | Reason::Abandoned | Reason::Removed | Reason::GuestShutdown => None,
+        Reason::Finished | Reason::Abandoned | Reason::Removed | Reason::GuestShutdown | Reason::Stopped => None,
     }
 }
 

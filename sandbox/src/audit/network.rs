@@ -1,9 +1,11 @@
 //! What the log says of grants and connections.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::event::{Event, List, Text};
-use crate::types::{Grants, Rule};
+use crate::types::{Grants, Port, Rule};
 
 /// For each list of grants. They are printable ASCII, so escapes add nothing.
 const MAX_LIST: usize = 12 << 10;
@@ -35,6 +37,10 @@ impl Granted {
 impl Event {
     pub fn rules(allow: &[Rule]) -> Self {
         Self::Rules { allow: list(allow) }
+    }
+
+    pub fn update(allow: &[Rule], ports: &[Port], ttl: Option<Duration>) -> Self {
+        Self::Update { allow: list(allow), ports: list(ports), ttl }
     }
 }
 

@@ -73,6 +73,9 @@ pub enum ErrorKind {
     /// A file of a workspace changed both on the host and in the sandbox.
     #[n(11)]
     Conflict,
+    /// The sandbox is stopped, and has to be started for this.
+    #[n(12)]
+    Stopped,
 }
 
 impl Error {

@@ -62,13 +62,18 @@ impl Sandbox {
             return Ok(None);
         }
         let supervisor = self.remote.send(&Request::Command(invocation()), &[])?;
-        self.remote.receive(&supervisor)?;
+        // An idle sandbox has to start first.
+        self.remote.watch(&supervisor)?;
         Ok(Some(LoggedCommand { supervisor, waits }))
     }
 
     pub(super) fn log(&self, notes: Vec<Note>) {
-        if self.record.terms.audit.is_some() {
-            let _ = self.remote.ask(&Request::Notes(notes));
+        if self.record.terms.audit.is_none() {
+            return;
+        }
+        match self.remote.stopped() {
+            Some(stopped) => notes.into_iter().for_each(|note| _ = self.log_while_stopped(&stopped, &note.into())),
+            None => drop(self.remote.ask(&Request::Notes(notes))),
         }
     }
 

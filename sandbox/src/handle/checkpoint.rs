@@ -3,16 +3,16 @@
 use std::os::fd::AsFd;
 use std::{fmt, fs};
 
-use cinderbox_snapshot::{STATE_FILE, Snapshot, read_manifest};
+use cinderbox_snapshot::{Manifest, STATE_FILE, Snapshot, read_manifest};
 
 use super::create::Draft;
 use super::{Sandbox, audited, origin};
 use crate::audit::Text;
-use crate::base::{Context, Error, Result, path_from_bytes, random_name, to_bytes};
+use crate::base::{Context, Error, Result, now, path_from_bytes, random_name, to_bytes};
 use crate::instance::Resolved;
 use crate::store::staging::Staging;
 use crate::store::staging::replace::replace;
-use crate::store::{Store, snapshots};
+use crate::store::{Store, link, snapshots};
 use crate::supervisor::wire::{Note, Request, Terms};
 use crate::types::{Grants, SaveOptions};
 use crate::vm::{Source, host};
@@ -120,7 +120,12 @@ impl Sandbox {
         let staging = Staging::new(&self.store)?;
         let request = Request::Save { folder: to_bytes(staging.path()), copy_ahead: Some(copy_ahead) };
         // The supervisor has deadlines of its own, which follow the sandbox's size.
-        let saved = self.remote.ask_and_watch(&request, &[staging.lock().as_fd()]);
+        let save = || self.remote.ask_and_watch(&request, &[staging.lock().as_fd()]).map(drop);
+        let saved = self.ask_or_lock(save, |_| {
+            let manifest = Manifest { saved_at: now().as_secs(), ..read_manifest(self.folder())? };
+            manifest.shared_files().try_for_each(|name| link(self.folder(), &staging.path(), &name))?;
+            manifest.write(&staging.path()).on("write to", &staging.path())
+        });
         saved.map_err(|error| error.prefixed(format_args!("cannot save {}", self.name())))?;
         Ok(staging)
     }

@@ -1,11 +1,9 @@
 //! Creating a named sandbox: its folder is filled out of sight, and its supervisor names it once the guest is ready.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use cinderbox_snapshot::{IMAGE_FILE, Mount, STATE_FILE};
-use cinderbox_vmm::control;
 
 use super::{Sandbox, audited, origin, spawn};
 use crate::audit::Log;
@@ -16,7 +14,7 @@ use crate::network::variables;
 use crate::store::staging::Staging;
 use crate::store::{Store, check_name, link};
 use crate::supervisor::folder::Folder;
-use crate::supervisor::wire::{Answer, HostId, Plan, Record, Terms};
+use crate::supervisor::wire::{HostId, Plan, Record, Terms};
 use crate::types::policy::keeping_placeholders;
 use crate::types::{Command, Grants, Limits, Options, Settings};
 use crate::vm::{Boot, Source};
@@ -51,6 +49,7 @@ impl Store {
             return Err(taken(name));
         }
         Command { env: settings.env.clone(), ..Command::default() }.check()?;
+        settings.check_labels()?;
         let workspace = workspace::granted(self, options)?.map(to_bytes);
         let mut grants = options.grants.clone();
         // The supervisor only shows it, and its encoding takes only UTF-8.
@@ -70,6 +69,8 @@ impl Store {
             audit: log.map(|log| to_bytes(log.path())),
             save_if_abandoned: settings.save_if_abandoned.then_some(true),
             update_workspace: options.update_workspace.then_some(true),
+            labels: (!settings.labels.is_empty()).then(|| settings.labels.clone()),
+            idle_stop: settings.idle_stop,
         };
         let (snapshot, console) = (options.snapshot.clone(), options.console);
         let draft = Draft { name, snapshot, parent: None, terms, grants, console, transient: settings.transient, log };
@@ -134,19 +135,11 @@ impl Draft<'_> {
             grants,
             transient,
             git: record.terms.workspace.as_ref().map(|_| GitEnvironment::capture()),
+            resume: None,
         };
         let files: Vec<_> = [&kvm, staging.lock()].into_iter().chain(kernel).map(AsFd::as_fd).collect();
-        control::send(&socket, &plan, &files).map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe => spawn::no_answer(store),
-            _ => Error::io("start the supervisor", &error),
-        })?;
-        let warnings = match control::receive(&socket) {
-            Ok(Some((Answer::Done, _))) => Vec::new(),
-            Ok(Some((Answer::Started(warnings), _))) => warnings,
-            Ok(Some((Answer::Failed(error), _))) if error.kind() == ErrorKind::Exists => return Err(taken(name)),
-            Ok(Some((Answer::Failed(error), _))) => return Err(error),
-            _ => return Err(spawn::no_answer(store)),
-        };
+        let warnings = spawn::instruct(store, &socket, &plan, &files);
+        let warnings = warnings.map_err(|error| if error.kind() == ErrorKind::Exists { taken(name) } else { error })?;
         Ok((Sandbox { liveness: transient.then(|| socket.into()), ..Sandbox::new(store, name, record) }, warnings))
     }
 }

@@ -26,10 +26,13 @@ impl Sandbox {
     /// The guest cannot make this write outside `to`, or more than its disk, memory and image hold together.
     /// The copy belongs to the caller, and has no setuid or setgid bits. Its symlinks may point anywhere, but no
     /// copy writes through one; even `to` itself is followed only if it ends with a slash.
+    ///
+    /// A stopped sandbox stays stopped, unless it has kept its supervisor. Of a dead one, this reads what had reached its
+    /// disk: the writes of its last half minute may be missing, unless they were synced.
     pub fn copy_out(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<Copied> {
         let (shape, image) = (&self.record.shape, &self.record.image);
         let limit = shape.disk.saturating_add(shape.memory).saturating_add(image.len);
-        copy::copy_out(self.remote.clone(), from.as_ref(), to.as_ref(), self.workdir(), limit)
+        copy::copy_out(self.reader()?, from.as_ref(), to.as_ref(), self.workdir(), limit)
     }
 
     /// The sandbox's files as seen by `user`, a `USER[:GROUP]`, or by its default user.

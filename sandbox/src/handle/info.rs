@@ -1,11 +1,13 @@
 //! What `ls`, `inspect` and `logs` tell of a sandbox.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::Sandbox;
 use crate::base::{one_line, printable};
+use crate::supervisor::wire::Status;
 use crate::types::{GrantsInfo, Jail, Mount, Usage, optional_milliseconds};
 
 /// A named sandbox at one moment. As JSON, this is what `cinderbox inspect` prints.
@@ -49,11 +51,16 @@ pub struct SandboxInfo {
     pub created_at: u64,
     /// When its time to live runs out, in seconds since 1970.
     pub expires_at: Option<u64>,
-    /// Present while it runs.
+    /// Its [labels](crate::Settings::labels).
+    pub labels: BTreeMap<String, String>,
+    /// How long it may be idle before it stops.
+    #[serde(rename = "idle_stop_ms", serialize_with = "optional_milliseconds")]
+    pub idle_stop: Option<Duration>,
+    /// Present while it runs, or has stopped for being idle.
     pub supervisor_pid: Option<u32>,
     /// Present while it runs.
     pub monitor_pid: Option<u32>,
-    /// What it has used, as the host measures it.
+    /// What it has used over all its starts, as the host measures it.
     pub usage: Option<Usage>,
     /// How long its processes stood still for its latest save or fork.
     #[serde(rename = "last_pause_ms", serialize_with = "optional_milliseconds")]
@@ -67,10 +74,12 @@ pub struct SandboxInfo {
 pub enum SandboxState {
     /// It takes commands.
     Running,
-    /// Its guest, its monitor or its supervisor has ended. Only its logs are left.
+    /// Its guest, its monitor or its supervisor has ended. Only its logs and its disk are left.
     Dead,
     /// It belongs to another host that shares the store, and only that one can tell.
     Elsewhere,
+    /// It is saved in the store, and can be started again.
+    Stopped,
 }
 
 /// Safe to print. The console and the monitor have at least their last 64 KiB.
@@ -88,19 +97,14 @@ pub struct Logs {
 impl Sandbox {
     /// Asks its supervisor how it is. If there is no answer, this tells what that last recorded.
     pub fn info(&self) -> SandboxInfo {
-        let (record, status) = (&self.record, self.remote.status());
-        let state = match status.ending {
-            _ if !record.host.is_this_host() => SandboxState::Elsewhere,
-            None if self.is_running() => SandboxState::Running,
-            _ => SandboxState::Dead,
-        };
-        let reason = status.ending.map_or_else(|| self.remote.silent_death().into(), |ending| ending.summary());
+        let (record, (state, status)) = (&self.record, self.look());
+        let reason = || status.ending.map_or_else(|| self.remote.silent_death().into(), |ending| ending.summary());
         let running = state == SandboxState::Running;
         SandboxInfo {
             name: self.name().into(),
             state,
-            reason: (state == SandboxState::Dead).then_some(reason),
-            host: printable(record.host.name.as_bytes()),
+            reason: (state == SandboxState::Dead).then(reason),
+            host: printable(self.remote.host().name.as_bytes()),
             image: one_line(&record.image.name),
             mounts: record.mounts.iter().flatten().map(Mount::describe).collect(),
             snapshot: record.snapshot.clone(),
@@ -114,19 +118,46 @@ impl Sandbox {
             jail: status.jail.map(Jail::from),
             grants: status.grants.unwrap_or_default(),
             created_at: record.created_at,
-            expires_at: status
-                .expires_at
-                .or(record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs()))),
-            supervisor_pid: running.then_some(status.supervisor_pid),
+            expires_at: status.expires_at,
+            labels: self.labels(),
+            idle_stop: record.terms.idle_stop,
+            supervisor_pid: (running || state == SandboxState::Stopped && self.is_running())
+                .then_some(status.supervisor_pid),
             monitor_pid: running.then_some(status.monitor_pid),
             usage: status.usage.map(|(cpu, peak_memory_bytes)| Usage { cpu, peak_memory_bytes }),
             last_pause: status.last_pause,
         }
     }
 
+    /// Its [labels](crate::Settings::labels). Unlike [`info`](Self::info), this asks no other process.
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.record.terms.labels.clone().unwrap_or_default()
+    }
+
+    pub(super) fn look(&self) -> (SandboxState, Status) {
+        let (record, status) = (&self.record, self.remote.status());
+        if let Some(stopped) = self.remote.stopped() {
+            let (used, grants) = (stopped.used, Some(GrantsInfo::from(&stopped.grants(record))));
+            let (usage, network) = (Some((used.host.cpu, used.host.peak_memory_bytes)), Some(used.network));
+            let expires_at = stopped.removal_time().map(|time| time.as_secs());
+            return (
+                SandboxState::Stopped,
+                Status { usage, network, grants, expires_at, ending: None, memory: None, ..status },
+            );
+        }
+        let state = match status.ending {
+            _ if !self.remote.is_on_this_host() => SandboxState::Elsewhere,
+            None if self.is_running() => SandboxState::Running,
+            _ => SandboxState::Dead,
+        };
+        let expires_at =
+            status.expires_at.or(record.terms.ttl.map(|ttl| record.created_at.saturating_add(ttl.as_secs())));
+        (state, Status { expires_at, ..status })
+    }
+
     /// The ends of its logs, which a dead sandbox keeps until it is removed.
     pub fn logs(&self) -> Logs {
-        let status = self.remote.status();
+        let (_, status) = self.look();
         let ending = status.ending.map(|ending| format!("ended: {}\n", ending.summary()));
         Logs {
             console: status.console,

@@ -10,9 +10,13 @@ mod files;
 mod info;
 mod lifetime;
 mod origin;
+mod recovery;
 mod remote;
 mod spawn;
+mod stats;
+mod stop;
 mod tar;
+mod update;
 mod workspace;
 
 use std::io;
@@ -24,11 +28,12 @@ use std::time::SystemTime;
 pub use self::checkpoint::Checkpoint;
 pub use self::info::{Logs, SandboxInfo, SandboxState};
 use self::remote::Remote;
+pub use self::stats::Stats;
 use crate::base::{Context, Error, ErrorKind, Result, path_from_bytes};
 use crate::store::{Store, check_name};
 use crate::supervisor::folder::Folder;
 use crate::supervisor::wire::{Answer, Record, Request};
-use crate::types::{Grants, NetworkDenial, Rule};
+use crate::types::{Grants, NetworkDenial};
 
 /// A handle on a sandbox that [`Store::create`] started. Dropping it leaves the sandbox running, unless that is
 /// [transient](field@crate::Settings::transient).
@@ -42,25 +47,22 @@ pub struct Sandbox {
 }
 
 impl Store {
-    /// The sandbox called `name`, alive or dead.
+    /// The sandbox called `name`, be it running, stopped or dead. One whose time to live has run out while it was
+    /// stopped is removed here.
     pub fn sandbox(&self, name: &str) -> Result<Sandbox> {
         check_name("sandbox", name)?;
         let folder = Folder::of(self, name);
+        let missing =
+            || Error::new(ErrorKind::NotFound, format!("there is no sandbox {name}"), "`cinderbox ls` lists them");
         let record = match folder.record() {
             Ok(record) => record,
-            Err(_) if !folder.0.exists() => {
-                return Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("there is no sandbox {name}"),
-                    "`cinderbox ls` lists them",
-                ));
-            }
+            Err(_) if !folder.0.exists() => return Err(missing()),
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
                 Record::lost()
             }
             Err(error) => return Err(error).on("read", &folder.0),
         };
-        Ok(Sandbox::new(self, name, record))
+        Some(Sandbox::new(self, name, record)).filter(|sandbox| !sandbox.remove_if_expired()).ok_or_else(missing)
     }
 
     /// Every sandbox, by name.
@@ -72,7 +74,7 @@ impl Store {
     pub(crate) fn remove_dead_sandboxes(&self, stuck: &mut Vec<Error>) -> Result<Vec<String>> {
         let mut removed = Vec::new();
         for sandbox in self.sandboxes()?.iter().filter(|sandbox| sandbox.record.host.is_this_host()) {
-            match sandbox.remote.folder.remove_if_free(self) {
+            match sandbox.remote.folder.remove_if_free(self, || !sandbox.remote.folder.is_stopped()) {
                 Ok(is_gone) => removed.extend(is_gone.then(|| sandbox.name().to_owned())),
                 Err(error) => stuck.push(error),
             }
@@ -89,6 +91,7 @@ impl Sandbox {
             host: record.host.clone(),
             timeout: record.terms.limits.timeout,
             has_lost_record: record.is_lost(),
+            starts_on_demand: record.terms.idle_stop.map(|_| store.clone()),
         };
         Self { store: store.clone(), record, remote: Arc::new(remote), liveness: None }
     }
@@ -102,12 +105,6 @@ impl Sandbox {
     pub fn workdir(&self) -> &Path {
         let of_image = Path::new(self.record.image.workdir.as_deref().unwrap_or("/"));
         self.record.terms.workdir.as_ref().map_or(of_image, |workdir| path_from_bytes(workdir))
-    }
-
-    /// Replaces the hosts that it may connect to, and ends the connections that are no longer allowed. The secrets'
-    /// hosts stay allowed. Later forks inherit the new rules, and earlier ones keep theirs.
-    pub fn set_allowed(&self, rules: &[Rule]) -> Result<()> {
-        self.remote.ask(&Request::Allow(rules.into())).map(drop)
     }
 
     /// What the sandbox was denied or could not reach from `time` on: at most 20 that differ, oldest first.
@@ -132,6 +129,9 @@ impl Sandbox {
     fn grants(&self) -> Result<Grants> {
         match self.remote.ask(&Request::Grants) {
             Ok(Answer::Grants(grants)) => Ok(*grants),
+            Err(error) if error.kind() == ErrorKind::Stopped => {
+                stop::grants_from_env(&self.remote.folder, &self.record)
+            }
             Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
             // A supervisor that is older than the request has none.
             _ => Ok(Grants::default()),

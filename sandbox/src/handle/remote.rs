@@ -11,10 +11,12 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal};
 
+use super::stop;
 use crate::agent::{Notice, Transport, describe_symptom};
 use crate::base::{Error, ErrorKind, Result};
+use crate::store::Store;
 use crate::supervisor::folder::Folder;
-use crate::supervisor::wire::{Answer, HostId, Request, Status};
+use crate::supervisor::wire::{Answer, HostId, Request, Status, Stopped};
 
 /// How long a supervisor gets for an answer that needs no work.
 pub const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +30,8 @@ pub struct Remote {
     pub timeout: Duration,
     /// Nothing is then known of its terms, so it can only be removed.
     pub has_lost_record: bool,
+    /// Its store, if it stops when idle. It then starts for a command even if it has lost its supervisor.
+    pub starts_on_demand: Option<Store>,
 }
 
 impl Remote {
@@ -41,18 +45,22 @@ impl Remote {
 
     /// For work that may take any time. It waits for as long as the supervisor still answers other questions.
     pub fn ask_and_watch(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<Answer> {
-        let socket = self.send(request, files)?;
+        self.watch(&self.send(request, files)?)
+    }
+
+    /// The answer to what was sent on `socket`, likewise.
+    pub fn watch(&self, socket: &UnixStream) -> Result<Answer> {
         let interval = Timespec { tv_sec: 5, tv_nsec: 0 };
         while matches!(
-            rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&interval)),
+            rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&interval)),
             Ok(0) | Err(Errno::INTR)
         ) {
             self.ask(&Request::Status)?;
         }
-        self.receive(&socket)
+        self.receive(socket)
     }
 
-    pub fn receive(&self, socket: &UnixStream) -> Result<Answer> {
+    fn receive(&self, socket: &UnixStream) -> Result<Answer> {
         match socket.set_read_timeout(Some(SUPERVISOR_TIMEOUT)).and_then(|()| control::receive(socket)) {
             Ok(Some((Answer::Failed(error), _))) => Err(error),
             Ok(Some((answer, _))) => Ok(answer),
@@ -91,15 +99,38 @@ impl Remote {
         if self.has_lost_record && !matches!(request, Request::End(_)) {
             return Err(self.unreachable(&io::ErrorKind::NotFound.into()));
         }
-        let sent = self.folder.connect().and_then(|socket| control::send(&socket, request, files).map(|()| socket));
-        sent.map_err(|error| self.unreachable(&error))
+        let send = || {
+            let sent = self.folder.connect().and_then(|socket| control::send(&socket, request, files).map(|()| socket));
+            sent.map_err(|error| self.unreachable(&error))
+        };
+        match (send(), &self.starts_on_demand, request) {
+            (Err(error), Some(store), Request::Connect | Request::Command(_)) if error.kind() == ErrorKind::Stopped => {
+                stop::start(store, self, None).and_then(|()| send())
+            }
+            (sent, ..) => sent,
+        }
+    }
+
+    /// What was stored at its stop, if this host may start it. One that is damaged is stopped all the same.
+    pub fn stopped(&self) -> Option<Stopped> {
+        let stopped = self.folder.stopped().unwrap_or_else(|_| Some(Stopped::default()));
+        stopped.filter(|stopped| !self.has_lost_record && (!stopped.is_idle || self.is_on_this_host()))
+    }
+
+    pub fn is_on_this_host(&self) -> bool {
+        self.host().is_this_host()
+    }
+
+    /// A start may have moved it since this value was made.
+    pub fn host(&self) -> HostId {
+        self.folder.record().map_or_else(|_| self.host.clone(), |record| record.host)
     }
 
     /// Why a sandbox is dead whose supervisor has left no word.
     pub fn silent_death(&self) -> &'static str {
         if self.has_lost_record {
             "its record is empty or damaged, as after a loss of power"
-        } else if self.host.has_restarted() {
+        } else if self.host().has_restarted() {
             "the host has restarted"
         } else {
             "its supervisor was killed"
@@ -109,11 +140,13 @@ impl Remote {
     /// Why the supervisor gave no answer.
     fn unreachable(&self, symptom: &io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock};
-        let Self { name, host, .. } = self;
-        let remove = format!("remove it with `cinderbox rm {name}`");
+        let (name, host) = (&self.name, self.host());
+        let remove = format!("take its files with `cinderbox cp`, and remove it with `cinderbox rm {name}`");
         if !self.folder.0.exists() {
             Error::new(ErrorKind::NotFound, format!("the sandbox {name} was removed, or its time to live ran out"), "")
-        } else if !host.is_this_host() {
+        } else if self.stopped().is_some() && symptom.kind() != WouldBlock {
+            self.folder.was_stopped()
+        } else if !self.is_on_this_host() {
             Error::invalid(format!("the sandbox {name} belongs to the host {}", host.name), "run the command there")
         } else if let Some(ending) = self.folder.last_status().ending {
             self.ended(ending)
@@ -128,7 +161,10 @@ impl Remote {
     }
 
     fn ended(&self, ending: Error) -> Error {
-        let remedy = format!("see `cinderbox logs {0}`, and remove it with `cinderbox rm {0}`", self.name);
+        let remedy = format!(
+            "see `cinderbox logs {0}`, take its files with `cinderbox cp`, and remove it with `cinderbox rm {0}`",
+            self.name
+        );
         ending.prefixed(format_args!("the sandbox {} is dead", self.name)).with_remedy(remedy)
     }
 }

@@ -1,10 +1,12 @@
 //! Starts the process that supervises a new named sandbox.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
 
+use cinderbox_vmm::control;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 
@@ -12,7 +14,7 @@ use super::remote::SUPERVISOR_TIMEOUT;
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::Store;
 use crate::store::spawn::detached;
-use crate::supervisor::wire::PROGRAM_NAME;
+use crate::supervisor::wire::{Answer, PROGRAM_NAME, Plan};
 
 const NAME_THE_PROGRAM: &str = "give Store::with_supervisor the path of the `cinderbox` program";
 
@@ -37,8 +39,22 @@ pub fn supervisor(store: &Store) -> Result<UnixStream> {
     Ok(socket)
 }
 
+/// Sends a new supervisor its plan. Returns when the guest is ready, with warnings for the user.
+pub fn instruct(store: &Store, socket: &UnixStream, plan: &Plan, files: &[BorrowedFd<'_>]) -> Result<Vec<String>> {
+    control::send(socket, plan, files).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => no_answer(store),
+        _ => Error::io("start the supervisor", &error),
+    })?;
+    match control::receive(socket) {
+        Ok(Some((Answer::Done, _))) => Ok(Vec::new()),
+        Ok(Some((Answer::Started(warnings), _))) => Ok(warnings),
+        Ok(Some((Answer::Failed(error), _))) => Err(error),
+        _ => Err(no_answer(store)),
+    }
+}
+
 /// Why a supervisor hung up before it answered its plan.
-pub fn no_answer(store: &Store) -> Error {
+fn no_answer(store: &Store) -> Error {
     match &store.supervisor {
         Some(program) => wrong_program(program),
         None => Error::new(ErrorKind::Host, "the supervisor was killed as it started", "try again"),

@@ -26,7 +26,7 @@ pub use self::resolve::{Resolved, Resolver};
 use crate::agent::{Connection, Notice, Process, Transport, wake_request};
 use crate::audit::{Audit, Granted, Invocation, Lineage, List, Reason, StartEvent, Text};
 use crate::base::{Error, ErrorKind, Result};
-use crate::network::{DRAIN_TIME, Gateway};
+use crate::network::{DRAIN_TIME, Gateway, Handover};
 use crate::store::Store;
 use crate::types::{Command, Diagnostics, Grants, Jail, Limits, Report};
 use crate::vm::{Source, Vm};
@@ -49,6 +49,9 @@ pub struct Spec<'a> {
     pub outlives_commands: bool,
     /// A CA, in PEM, that the guest is to trust although it has no secret.
     pub ca_pem: Option<&'a str>,
+    /// That of a named sandbox, where its scratch disk outlives it.
+    pub folder: Option<&'a Path>,
+    pub handover: Handover,
 }
 
 pub struct WorkspaceSpec<'a> {
@@ -84,13 +87,13 @@ impl Instance {
     pub fn start(store: &Store, kvm: &File, source: Source, spec: Spec<'_>) -> Result<(Arc<Self>, Connection)> {
         mounts::check_workspace(&source, spec.workspace.is_some())?;
         let new_mounts = mounts::to_make(&source);
-        let vm = Arc::new(Vm::launch(store, kvm, source, spec.paging, spec.limits, spec.diagnostics)?);
+        let vm = Arc::new(Vm::launch(store, kvm, source, spec.paging, spec.limits, spec.diagnostics, spec.folder)?);
         if spec.grants.wants_network() && vm.guest.protocol < NETWORK_VERSION {
             let remedy = "grant it no host, secret or port, or make it again with this version of cinderbox";
             return Err(Error::new(ErrorKind::Snapshot, "its agent is too old to have a network", remedy));
         }
         let log = spec.audit.as_ref().map(|(audit, _)| Arc::clone(audit.log()));
-        let gateway = Gateway::new(store, spec.grants, vm.timeout(), log)?;
+        let gateway = Gateway::new(store, spec.name, spec.grants, spec.handover, vm.timeout(), log)?;
         let (socket, running_since) = vm.first_socket()?;
 
         let (audit, lineage) = spec.audit.unzip();

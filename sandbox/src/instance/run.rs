@@ -62,7 +62,7 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
                 updates: options.update_workspace,
             }),
             outlives_commands: options.apply || !options.outputs.is_empty(),
-            ca_pem: None,
+            ..Spec::default()
         };
         match Instance::start(store, &kvm, source, spec) {
             Ok((instance, connection)) => break (instance, connection, launched, lesson),

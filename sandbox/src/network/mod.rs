@@ -3,4 +3,4 @@
 pub mod egress;
 mod gateway;
 
-pub use self::gateway::{DRAIN_TIME, Gateway, variables};
+pub use self::gateway::{DRAIN_TIME, Gateway, Handover, Published, Totals, variables};

@@ -12,6 +12,7 @@ mod kernel;
 pub mod mounts;
 pub mod page_cache;
 pub mod registry;
+pub mod scratch;
 pub mod sealed;
 pub mod setup;
 pub mod snapshots;

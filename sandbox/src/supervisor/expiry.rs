@@ -1,27 +1,24 @@
-//! When a supervisor removes its sandbox.
+//! When a running sandbox's time is up. The host's clock may be set meanwhile, so this keeps to the monotonic one.
 
 use std::time::{Duration, Instant};
 
-use crate::base::now;
+use super::wire::Expiry;
 
-#[derive(Clone, Default)]
-pub struct Expiry {
-    pub at: Option<Instant>,
-    /// The snapshot to leave behind.
-    pub save_as: Option<String>,
+pub struct Deadline {
+    at: Option<Instant>,
+    expiry: Expiry,
 }
 
-impl Expiry {
-    pub fn after(ttl: Option<Duration>, save_as: Option<String>) -> Self {
-        Self { at: ttl.and_then(|ttl| Instant::now().checked_add(ttl)), save_as }
+impl Deadline {
+    pub fn new(expiry: Expiry) -> Self {
+        Self { at: expiry.at.and_then(|_| Instant::now().checked_add(expiry.left())), expiry }
     }
 
     pub fn left(&self) -> Duration {
         self.at.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()))
     }
 
-    /// In seconds since 1970.
-    pub fn date(&self) -> Option<u64> {
-        self.at.map(|_| now().saturating_add(self.left()).as_secs())
+    pub fn expiry(&self) -> Expiry {
+        self.expiry.clone()
     }
 }

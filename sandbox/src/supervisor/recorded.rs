@@ -83,6 +83,7 @@ fn the_record_is_as_recorded() {
         cpu_time: Some(seconds(1)),
         strict_jail: true,
         wait_for_space: seconds(60),
+        ..Limits::default()
     };
     let terms = Terms {
         update_workspace: None,
@@ -154,6 +155,7 @@ fn the_plan_is_as_recorded() {
         grants: grants(),
         transient: true,
         git: None,
+        resume: None,
     };
     check("plan", plan);
 }

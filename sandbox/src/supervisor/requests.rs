@@ -1,22 +1,21 @@
 //! The sandbox's socket, and what each request on it does.
 
-use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use cinderbox_protocol::AGENT_PORT;
-use cinderbox_vmm::control::{self, Command};
+use cinderbox_vmm::control;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::expiry::Expiry;
-use super::wire::{Answer, Request};
+use super::state::Phase;
+use super::wire::{Answer, Expiry, Note, Request};
 use super::{STATUS_INTERVAL, Supervisor, spawn};
-use crate::agent::Transport;
 use crate::audit::Invocation;
 use crate::base::{Error, ErrorKind, Result, lock, path_from_bytes};
+use crate::instance::Instance;
+use crate::types::Update;
 
 impl Supervisor {
     pub(super) fn accept(self: Arc<Self>, listener: &UnixListener) {
@@ -29,12 +28,13 @@ impl Supervisor {
                     rustix::event::poll(&mut [PollFd::new(&client, PollFlags::IN)], Some(&prompt)) == Ok(1);
                 match has_spoken.then(|| control::receive(&client)) {
                     // Every `exec` waits for this one, and a thread would take longer to start than it does.
-                    Some(Ok(Some((Request::Connect, _)))) if !lock(&self.pause).is_on => {
-                        self.connect(&client);
+                    Some(Ok(Some((Request::Connect, _)))) if let Some(guest) = self.ready_guest() => {
+                        self.connect(&guest, &client);
                         Ok(())
                     }
-                    Some(Ok(Some((Request::Expire { ttl, save_as }, _)))) => {
-                        control::send(&client, &self.expire(ttl, save_as), &[]).or(Ok(()))
+                    Some(Ok(Some((Request::Expire { ttl, save_as }, _)))) if let Some(_guest) = self.ready_guest() => {
+                        let answer = Answer::from(self.expire(|_| Expiry::after(Some(ttl), save_as)));
+                        control::send(&client, &answer, &[]).or(Ok(()))
                     }
                     early => {
                         spawn(move || supervisor.answer(&client, early.unwrap_or_else(|| control::receive(&client))))
@@ -43,17 +43,16 @@ impl Supervisor {
             });
             if let Err(error) = served {
                 // Out of descriptors or threads, until other clients finish.
-                self.instance.vm.monitor.note_connect_failure(Error::io("take another client of the sandbox", &error));
+                lock(&self.state).note_failure(Error::io("take another client of the sandbox", &error));
                 std::thread::sleep(STATUS_INTERVAL);
             }
         }
     }
 
     /// A failure closes the connection, and the client then asks why.
-    fn connect(&self, client: &UnixStream) {
-        let monitor = &self.instance.vm.monitor;
-        if let Err(cause) = monitor.send(&Command::Connect { port: AGENT_PORT }, &[client.as_fd()]) {
-            monitor.note_connect_failure(cause);
+    fn connect(&self, guest: &Instance, client: &UnixStream) {
+        if let Err(cause) = guest.vm.monitor.connect_client(client.as_fd(), self.record.terms.idle_stop.is_some()) {
+            guest.vm.monitor.note_connect_failure(cause);
         }
     }
 
@@ -66,96 +65,108 @@ impl Supervisor {
                 return drop(control::send(client, &Answer::Failed(error), &[]));
             }
         };
+        let gateway = self.instance().map(|instance| Arc::clone(&instance.gateway));
         let answer = match request {
             Request::Connect => {
-                // A monitor that is saving reads no commands, and too many would fill its socket.
-                drop(self.resumed.wait_while(lock(&self.pause), |pause| pause.is_on));
-                return self.connect(client);
+                return match self.guest() {
+                    Ok(guest) => self.connect(&guest, client),
+                    Err(cause) => lock(&self.state).note_failure(cause),
+                };
             }
             Request::Save { folder, copy_ahead } => {
                 self.save(path_from_bytes(&folder), copy_ahead == Some(true)).into()
             }
-            Request::Expire { ttl, save_as } => self.expire(ttl, save_as),
+            Request::Stop => {
+                // The main thread waits for the turn, and so for the answer to leave.
+                let _turn = lock(&self.turn);
+                let _ = control::send(client, &Answer::from(self.stop()), &[]);
+                return self.ring();
+            }
+            Request::Start => self.guest().map(drop).into(),
+            Request::Expire { ttl, save_as } => self.set_expiry(Expiry::after(Some(ttl), save_as)).into(),
+            Request::StopAfter(time) => self.set_expiry(Expiry::stopping_after(time)).into(),
+            Request::Update(update) => self.update(&update).into(),
             Request::Wake => self.wake().into(),
-            Request::Kill { id, after } => {
-                if !is_cancelled(client, after) {
-                    self.kill(id);
-                }
-                Answer::Done
-            }
+            Request::Kill { id, after } => self.limit_time(id, after, client).into(),
             Request::Status => Answer::Status(self.status().into()),
-            Request::Grants => Answer::Grants(self.instance.gateway.grants().into()),
-            Request::Allow(rules) => self.instance.gateway.set_rules(rules).into(),
-            Request::Notice(id) => Answer::Notice(self.instance.gateway.notice(id)),
-            Request::Denials(since) => Answer::Denials(self.instance.gateway.denials_since(since)),
-            Request::Explain => {
-                self.instance.vm.monitor.wait_for_ending(Duration::from_secs(2));
-                Answer::Status(self.status().into())
+            Request::Grants => match self.phase() {
+                Phase::Running(instance) => Answer::Grants(instance.gateway.grants().into()),
+                Phase::Idle(dormant) => Answer::Grants(dormant.grants.clone().into()),
+                Phase::Stopped => Answer::Failed(self.folder.was_stopped()),
+            },
+            Request::Allow(rules) => {
+                self.guest_alone().and_then(|(guest, _turn)| guest.gateway.set_rules(rules)).into()
             }
+            Request::Notice(id) => Answer::Notice(gateway.and_then(|gateway| gateway.notice(id))),
+            Request::Denials(since) => Answer::Denials(gateway.map(|it| it.denials_since(since)).unwrap_or_default()),
+            Request::Explain => self.explain(),
             Request::End(reason) => {
                 // A limit does not wait for the guest, but a removal can.
-                if let (Some(audit), ErrorKind::NotFound) = (&self.instance.audit, reason.kind()) {
+                let audit = self.instance().and_then(|instance| instance.audit.clone());
+                if let (Some(audit), ErrorKind::NotFound) = (audit, reason.kind()) {
                     self.caught_up.fetch_or(audit.catch_up(), Ordering::SeqCst);
                 }
-                self.instance.vm.monitor.end(reason);
+                self.end(reason);
                 Answer::Done
             }
             Request::Command(invocation) => self.log_command(invocation, client).into(),
-            Request::Notes(notes) => {
-                if let Some(audit) = &self.instance.audit {
-                    notes.into_iter().for_each(|note| audit.log().note(&note.into()));
-                }
-                Answer::Done
-            }
+            Request::Notes(notes) => self.log_notes(notes).into(),
         };
         let _ = control::send(client, &answer, &[]);
     }
 
-    fn kill(&self, id: u64) {
-        // A guest that is paused for a save cannot confirm.
-        let _turn = lock(&self.saving);
-        self.instance.kill(id);
+    fn explain(&self) -> Answer {
+        if let Some(instance) = self.instance() {
+            instance.vm.monitor.wait_for_ending(Duration::from_secs(2));
+        }
+        match self.phase() {
+            Phase::Stopped => Answer::Failed(self.folder.was_stopped()),
+            _ => Answer::Status(self.status().into()),
+        }
+    }
+
+    fn set_expiry(&self, expiry: Expiry) -> Result<()> {
+        self.expire(|_| expiry)?;
+        if self.ready_guest().is_some() { Ok(()) } else { self.store_expiry() }
+    }
+
+    fn update(&self, update: &Update) -> Result<()> {
+        let (guest, _turn) = self.guest_alone()?;
+        self.expire(Expiry::clone)?;
+        guest.gateway.update(update)?;
+        if !update.publish.is_empty() {
+            guest.vm.monitor.knock();
+        }
+        update.ttl.map_or(Ok(()), |ttl| self.expire(|expiry| expiry.moved(ttl)))
     }
 
     /// Logs a command and its ending. It returns when the command has ended, or its `client` has.
     fn log_command(&self, invocation: Invocation, client: &UnixStream) -> Result<()> {
-        let Some(audit) = &self.instance.audit else { return Ok(()) };
+        let guest = self.guest()?;
+        let Some(audit) = &guest.audit else { return Ok(()) };
         let command = audit.command(invocation)?;
         let outcome = control::send(client, &Answer::Done, &[]).and_then(|()| control::receive(client));
         // Otherwise the sandbox's end speaks for its commands.
-        if self.instance.vm.monitor.ending().is_none() {
+        if guest.vm.monitor.ending().is_none() {
             audit.command_ended(command, outcome.ok().flatten().map(|(outcome, _)| outcome));
         }
         Ok(())
     }
 
-    fn expire(&self, ttl: Duration, save_as: Option<String>) -> Answer {
-        let mut expiry = lock(&self.expiry);
-        if expiry.left().is_zero() {
-            return Answer::Failed(Error::new(ErrorKind::NotFound, "the sandbox's time to live has run out", ""));
+    fn log_notes(&self, notes: Vec<Note>) -> Result<()> {
+        let log = match self.instance() {
+            Some(instance) => instance.audit.as_ref().map(|audit| Arc::clone(audit.log())),
+            None => self.record.open_log(&self.name, self.audit_id.clone())?.map(Arc::new),
+        };
+        if let Some(log) = log {
+            notes.into_iter().for_each(|note| log.note(&note.into()));
         }
-        let earlier = std::mem::replace(&mut *expiry, Expiry::after(Some(ttl), save_as));
-        drop(expiry);
-        // `serve` finds a later time by itself, when it wakes for the earlier one.
-        if ttl < earlier.left() {
-            self.instance.vm.monitor.make_news();
-        }
-        Answer::Done
+        Ok(())
     }
 
     fn wake(&self) -> Result<()> {
         // Waking thaws the guest's processes, which a save has frozen.
-        let _turn = lock(&self.saving);
-        self.instance.wake(self.instance.connect()?.undiagnosed())
+        let (guest, _turn) = self.guest_alone()?;
+        guest.wake(guest.connect()?.undiagnosed())
     }
-}
-
-/// Waits for `time`, unless `client` cancels that with a byte. If it only hangs up, the timer runs on.
-fn is_cancelled(mut client: &UnixStream, time: Duration) -> bool {
-    let began = Instant::now();
-    let cancelled = client.set_read_timeout(Some(time)).and_then(|()| client.read_exact(&mut [0])).is_ok();
-    if !cancelled {
-        std::thread::sleep(time.saturating_sub(began.elapsed()));
-    }
-    cancelled
 }

@@ -2,6 +2,7 @@
 //!
 //! A supervisor outlives an upgrade, so add optional fields and new variants here, and never renumber.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cinderbox_protocol::Bytes;
@@ -10,17 +11,17 @@ use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 
 use crate::agent::Notice;
-use crate::audit::{Event, Invocation, Text};
-use crate::base::path_from_bytes;
-use crate::base::{Error, Result};
+use crate::audit::{Audit, Event, Invocation, Log, Reason, Text};
+use crate::base::{Error, Result, now, path_from_bytes};
+use crate::network::Totals;
 use crate::store::Store;
-use crate::types::{Applied, Grants, GrantsInfo, Limits, NetworkDenial, Rule};
+use crate::types::{Applied, Grants, GrantsInfo, Limits, NetworkDenial, Port, Rule, Secret, Update, Usage};
 use crate::workspace::{GitEnvironment, Workspace};
 
 /// The name under which a program that has this library becomes a supervisor.
 pub const PROGRAM_NAME: &str = "cinderbox-supervisor";
 
-/// The `record` file: what a sandbox is. It never changes.
+/// The `record` file: what a sandbox is. It changes only as a stopped sandbox starts.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Record {
     #[n(0)]
@@ -75,10 +76,64 @@ pub struct Terms {
     pub save_if_abandoned: Option<bool>,
     #[n(10)]
     pub update_workspace: Option<bool>,
+    #[n(11)]
+    pub labels: Option<BTreeMap<String, String>>,
+    #[n(12)]
+    pub idle_stop: Option<Duration>,
+}
+
+/// The `stopped` file: what a start needs besides the record and the state. While it is there, that state is the latest.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Stopped {
+    /// Its supervisor has stayed, unless the host has restarted.
+    #[n(0)]
+    pub is_idle: bool,
+    #[n(1)]
+    pub expiry: Expiry,
+    #[n(2)]
+    pub used: Used,
+    #[n(3)]
+    pub allow: Vec<Rule>,
+    /// Without their values.
+    #[n(4)]
+    pub secrets: Vec<Secret>,
+    #[n(5)]
+    pub ports: Vec<Port>,
+    #[n(6)]
+    pub audit_id: Option<String>,
+    /// Each command that has a time limit, with what is left of that.
+    #[n(7)]
+    pub time_limits: Vec<(u64, Duration)>,
+}
+
+/// When a sandbox's time runs out, and what happens then.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Expiry {
+    /// Since 1970.
+    #[n(0)]
+    pub at: Option<Duration>,
+    /// The snapshot to leave behind.
+    #[n(1)]
+    pub save_as: Option<String>,
+    /// It is stopped and not removed, and each start gives it this long again.
+    #[n(2)]
+    pub stop_after: Option<Duration>,
+}
+
+/// What adds up over a sandbox's stops and starts.
+#[derive(Clone, Copy, Debug, Default, Encode, Decode)]
+pub struct Used {
+    #[n(0)]
+    pub host: Usage,
+    #[n(1)]
+    pub network: Totals,
+    /// Those in its audit log.
+    #[n(2)]
+    pub commands: u64,
 }
 
 /// Tells the hosts that share a store apart.
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct HostId {
     #[n(0)]
     pub name: String,
@@ -114,6 +169,9 @@ pub struct Plan {
     /// The creator's. If it is there, the answer is `Started`.
     #[n(17)]
     pub git: Option<GitEnvironment>,
+    /// The record of a stopped sandbox, as it is from now on. `staging` is then its folder, and no lock comes with it.
+    #[n(18)]
+    pub resume: Option<Record>,
 }
 
 /// The first message on a connection to a supervisor.
@@ -175,6 +233,17 @@ pub enum Request {
     /// The denials from this time on, which is since 1970.
     #[n(35)]
     Denials(#[n(0)] Duration),
+    /// Saves the guest in the sandbox's folder. The supervisor exits after its answer.
+    #[n(48)]
+    Stop,
+    /// Starts the guest if it has stopped for being idle.
+    #[n(49)]
+    Start,
+    #[n(50)]
+    Update(#[n(0)] Update),
+    /// Replaces the time to live with a time after which the sandbox stops.
+    #[n(51)]
+    StopAfter(#[n(0)] Duration),
 }
 
 /// Something for the audit log that was done to a sandbox.
@@ -243,6 +312,11 @@ pub struct Status {
     /// Why a connection did not reach the guest a moment ago.
     #[n(18)]
     pub connect_failure: Option<Error>,
+    #[n(19)]
+    pub network: Option<Totals>,
+    /// The monitor's resident bytes, and the private ones among them.
+    #[n(20)]
+    pub memory: Option<(u64, u64)>,
 }
 
 impl From<Result<()>> for Answer {
@@ -262,11 +336,56 @@ impl From<Note> for Event {
     }
 }
 
+impl Expiry {
+    pub fn after(ttl: Option<Duration>, save_as: Option<String>) -> Self {
+        Self { at: ttl.and_then(|ttl| now().checked_add(ttl)), save_as, stop_after: None }
+    }
+
+    pub fn stopping_after(time: Duration) -> Self {
+        Self { stop_after: Some(time), ..Self::after(Some(time), None) }
+    }
+
+    /// The same end at another time.
+    pub fn moved(&self, ttl: Duration) -> Self {
+        if self.stop_after.is_some() { Self::stopping_after(ttl) } else { Self::after(Some(ttl), self.save_as.clone()) }
+    }
+
+    pub fn left(&self) -> Duration {
+        self.at.map_or(Duration::MAX, |at| at.saturating_sub(now()))
+    }
+}
+
+impl Stopped {
+    /// A time after which it stops means nothing once it has.
+    pub fn removal_time(&self) -> Option<Duration> {
+        self.expiry.at.filter(|_| self.expiry.stop_after.is_none())
+    }
+
+    /// Its secrets have no values.
+    pub fn grants(&self, record: &Record) -> Grants {
+        let workspace = record.terms.workspace.as_ref().map(|path| String::from_utf8_lossy(path).into_owned().into());
+        let Self { allow, secrets, ports, .. } = self.clone();
+        Grants { allow, secrets, ports, workspace, proxy_settings: None }
+    }
+}
+
 impl Record {
     pub fn workspace(&self, store: &Store) -> Option<Workspace> {
         let root = path_from_bytes(self.terms.workspace.as_ref()?);
         let own = self.terms.env.iter().rfind(|(name, _)| **name == b"PATH").map(|(_, path)| path.as_slice());
         Some(Workspace::new(store, root, self.shape.disk).with_search_path(own, &self.image))
+    }
+
+    /// The audit log of a sandbox that has no guest.
+    pub fn open_log(&self, name: &str, id: Option<String>) -> Result<Option<Log>> {
+        self.terms.audit.as_ref().map(|file| Log::open(path_from_bytes(file), id, Some(name))).transpose()
+    }
+
+    /// For a sandbox that ends while it is stopped.
+    pub fn log_end(&self, name: &str, id: Option<String>, reason: Reason) {
+        if let Ok(Some(log)) = self.open_log(name, id) {
+            Audit::new(log).end(reason, None, true);
+        }
     }
 
     /// Stands for a record that is empty or damaged, as after a loss of power.

@@ -12,7 +12,7 @@ pub use cinderbox_relay::probes as egress;
 use crate::agent::{Connection, Copied, Files, Job, JobInfo, Process, Transport, copy};
 use crate::audit::{Feed, Log};
 use crate::base::{Context, Result};
-use crate::network::Gateway;
+use crate::network::{Gateway, Handover};
 use crate::store::Store;
 use crate::types::{Grants, Report};
 use crate::workspace;
@@ -59,7 +59,14 @@ impl MockAgent {
 
     /// Answers the questions that the socket holds, for a sandbox with no grants. Returns the notices for its user.
     pub fn ask(self, store: &Store, log: &Path) -> Result<String> {
-        let gateway = Gateway::new(store, Grants::default(), TIMEOUT, Some(Arc::new(Log::open(log, None, None)?)))?;
+        let gateway = Gateway::new(
+            store,
+            None,
+            Grants::default(),
+            Handover::default(),
+            TIMEOUT,
+            Some(Arc::new(Log::open(log, None, None)?)),
+        )?;
         // The gateway drops its dialler as it ends.
         let (alive, ended) = std::sync::mpsc::channel::<()>();
         Arc::clone(&gateway).start(Box::new(move || {

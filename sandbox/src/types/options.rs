@@ -1,5 +1,6 @@
 //! How a sandbox starts.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -94,6 +95,11 @@ pub struct Settings {
     /// If a transient sandbox loses its last handle before it is removed, first save its workspace's changes and
     /// commits, as [`Sandbox::conclude_workspace`](crate::Sandbox::conclude_workspace) does.
     pub save_if_abandoned: bool,
+    /// Up to 64 notes by which to find it. A key has up to 256 bytes and no `=`, and a value up to 4 KiB. Forks inherit
+    /// them.
+    pub labels: BTreeMap<String, String>,
+    /// Stop the sandbox when it has had no command, job, copy or connection for this long. Any of them starts it again.
+    pub idle_stop: Option<Duration>,
 }
 
 /// Which changes [`Sandbox::apply_with`](crate::Sandbox::apply_with) takes, and how.
@@ -121,6 +127,9 @@ pub(crate) struct Limits {
     /// How long the guest's writes wait for room on the host's disk before the sandbox ends.
     #[n(4)]
     pub wait_for_space: Duration,
+    /// The part of `cpu_time` that was used before the sandbox was last stopped.
+    #[cbor(skip)]
+    pub cpu_spent: Duration,
 }
 
 /// What the caller wants to see of one launch.
@@ -137,6 +146,23 @@ type Callback = dyn Fn(&str) + Send + Sync;
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Listener")
+    }
+}
+
+impl Settings {
+    pub(crate) fn check_labels(&self) -> Result<()> {
+        let is_bad = |(key, value): &(&String, &String)| {
+            let has_control = key.contains(char::is_control) || value.contains(char::is_control);
+            !(1..=256).contains(&key.len()) || key.contains('=') || value.len() > 4096 || has_control
+        };
+        if let Some((key, _)) = self.labels.iter().find(is_bad) {
+            let remedy = "give a key of 1 to 256 bytes without `=`, a value of up to 4 KiB, and no control characters";
+            return Err(Error::invalid(format!("the label {:.100} is not valid", format!("{key:?}")), remedy));
+        }
+        match self.labels.len() {
+            count @ 65.. => Err(Error::invalid(format!("a sandbox cannot have {count} labels"), "give at most 64")),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -170,13 +196,7 @@ impl Options {
 
     pub(crate) fn limits(&self) -> Limits {
         let timeout = self.start_timeout.unwrap_or(Duration::from_secs(30));
-        Limits {
-            timeout,
-            pids: self.pids,
-            cpu_time: self.cpu_time,
-            strict_jail: self.strict_jail,
-            wait_for_space: Duration::ZERO,
-        }
+        Limits { timeout, pids: self.pids, cpu_time: self.cpu_time, strict_jail: self.strict_jail, ..Limits::default() }
     }
 
     /// Refuses what would change the machine of the snapshot `name`.

@@ -43,6 +43,10 @@ pub struct Report {
     /// What the command and the children that it waited for used, as the guest reports it.
     #[n(8)]
     pub guest: Option<Usage>,
+    /// Whether the guest's kernel killed any of the sandbox's processes for want of memory while the command ran. The
+    /// command itself may have gone on, and succeeded.
+    #[n(9)]
+    pub oom_killed: bool,
     /// What became of the workspace's changes, if the options asked to apply them and the command started.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cbor(skip)]
@@ -247,6 +251,7 @@ impl Report {
             phases: Phases::default(),
             host: None,
             guest: None,
+            oom_killed: false,
             apply: None,
             outputs: Vec::new(),
             trace: None,
@@ -274,6 +279,7 @@ impl Report {
             let Self { exit_code, signal, .. } = report;
             report = Self { exit_code, signal, ..Self::failed(Ending::OutOfMemory, KILLED, error) };
         }
+        report.oom_killed = exit.out_of_memory;
         report.guest = Some(Usage { cpu: Duration::from_micros(exit.cpu_us), peak_memory_bytes: exit.peak_memory });
         report
     }
@@ -292,7 +298,7 @@ impl From<&Error> for Report {
     }
 }
 
-fn milliseconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn milliseconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_f64(time.as_micros() as f64 / 1000.0)
 }
 

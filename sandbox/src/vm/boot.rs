@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use cinderbox_snapshot::{Guest, IMAGE_FILE, Mount, Shape};
+use cinderbox_snapshot::{Contents, Guest, IMAGE_FILE, Mount, Shape};
 
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::mounts::Attachment;
@@ -39,6 +39,8 @@ pub struct Boot {
     pub mounts: Vec<Attachment>,
     /// Disks after those of the mounts, with no size. A restore has to give each an image.
     pub empty_disks: u8,
+    /// The scratch disk of a sandbox that has died, for a guest that only shows its files.
+    pub used_disk: Option<Contents>,
 }
 
 impl Boot {
@@ -61,16 +63,13 @@ impl Boot {
             mounts: None,
         };
         let (for_template, can_be_saved) = (!options.cold, !options.cold);
-        Ok(Box::new(Self {
-            shape,
-            kernel,
-            image,
-            guest,
-            for_template,
-            can_be_saved,
-            mounts: Vec::new(),
-            empty_disks: 0,
-        }))
+        Ok(Box::new(Self { for_template, can_be_saved, ..Self::new(shape, kernel, image, guest) }))
+    }
+
+    /// For a guest that has no mounts and will not be saved.
+    pub fn new(shape: Shape, kernel: File, image: File, guest: Guest) -> Self {
+        let (for_template, can_be_saved, mounts) = (false, false, Vec::new());
+        Self { shape, kernel, image, guest, for_template, can_be_saved, mounts, empty_disks: 0, used_disk: None }
     }
 
     /// How many slots for mounts its kernel is told of.

@@ -6,15 +6,18 @@ pub mod jail;
 mod monitor;
 mod save;
 mod source;
+pub mod usage;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use cinderbox_snapshot::{Guest, Manifest, Shape, Snapshot};
+use cinderbox_protocol::RECOVERY_VARIABLE;
+use cinderbox_snapshot::{Contents, Guest, Manifest, Shape, Snapshot};
 use cinderbox_vmm::control::{self, Base, Command, Launch, Paging};
 use cinderbox_vmm::jail::Terms;
 
@@ -24,8 +27,8 @@ use self::save::Chain;
 pub use self::source::{Restore, Source};
 use crate::agent::Transport;
 use crate::base::{Context, Error, Result};
-use crate::store::Store;
 use crate::store::embedded::INITRAMFS;
+use crate::store::{Store, scratch};
 use crate::types::{Diagnostics, Limits, Origin};
 
 /// A guest and its monitor. Dropping it kills both.
@@ -35,12 +38,13 @@ pub struct Vm {
     pub guest: Guest,
     pub origin: Origin,
     store: Store,
+    keeps_scratch: bool,
     /// What the guest was last saved as or restored from. Saves take turns on its lock.
     base: Mutex<Chain>,
 }
 
 impl Vm {
-    /// Starts the monitor, and returns without waiting for it.
+    /// Starts the monitor, and returns without waiting for it. With a `folder`, the scratch disk outlives it there.
     pub fn launch(
         store: &Store,
         kvm: &File,
@@ -48,26 +52,34 @@ impl Vm {
         paging: Paging,
         limits: Limits,
         diagnostics: Diagnostics,
+        folder: Option<&Path>,
     ) -> Result<Self> {
-        let scratch = store.scratch_file()?;
+        let (scratch, keeps_scratch) =
+            (folder.map_or_else(|| store.scratch_file(), scratch::create)?, folder.is_some());
         let (shape, saved) = source.machine();
         let (cpu_baseline, saved_mounts, mounts) = (saved.cpu_baseline, count(saved.mounts()), source.mounts());
         let spawn = |origin: control::Origin, image: &File, disks: Vec<&File>, more: Vec<&File>| {
             let mounts = count(&disks);
             let files: Vec<_> = [kvm, image, &scratch].into_iter().chain(disks).chain(more).map(AsFd::as_fd).collect();
-            let jail = Terms { strict: limits.strict_jail, cpu_time: limits.cpu_time };
-            let launch = Launch { shape, origin, jail, measure: diagnostics.trace, cpu_baseline, mounts };
+            let cpu_time = limits.cpu_time.map(|limit| limit.saturating_sub(limits.cpu_spent));
+            let jail = Terms { strict: limits.strict_jail, cpu_time };
+            let launch =
+                Launch { shape, origin, jail, measure: diagnostics.trace, cpu_baseline, mounts, keeps_scratch };
             Monitor::spawn(Some(store), &Command::Launch(launch), &files, limits, diagnostics.console)
         };
         let (monitor, guest, origin, base) = match source {
             Source::Boot(boot) => {
                 let mount_slots = boot.mount_slots();
-                let command_line = command_line(boot.for_template, !diagnostics.console, mount_slots);
-                let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc(), mount_slots };
+                let mut command_line = command_line(boot.for_template, !diagnostics.console, mount_slots);
+                command_line.extend(boot.used_disk.iter().map(|_| format!(" {RECOVERY_VARIABLE}=1")));
+                let disk = Base::of(boot.used_disk.as_ref().unwrap_or(&Contents::default()));
+                let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc(), mount_slots, disk };
                 let empty = (0..boot.empty_disks).map(|_| File::open("/dev/null").to("open /dev/null"));
                 let empty = empty.collect::<Result<Vec<_>>>()?;
                 let disks = boot.mounts.iter().map(|it| &it.file).chain(&empty).collect();
-                let monitor = spawn(origin, &boot.image, disks, vec![&boot.kernel, &INITRAMFS.open(store)?])?;
+                let initramfs = INITRAMFS.open(store)?;
+                let files = boot.used_disk.iter().flat_map(Contents::files).chain([&boot.kernel, &initramfs]);
+                let monitor = spawn(origin, &boot.image, disks, files.collect())?;
                 (monitor, boot.guest, Origin::Booted, Chain::default())
             }
             Source::Restore(restore) => {
@@ -80,7 +92,7 @@ impl Vm {
             }
         };
         let guest = Guest { mounts: (!mounts.is_empty()).then_some(mounts), ..guest };
-        Ok(Self { monitor, shape, guest, origin, store: store.clone(), base: Mutex::new(base) })
+        Ok(Self { monitor, shape, guest, origin, store: store.clone(), keeps_scratch, base: Mutex::new(base) })
     }
 
     /// Waits until the agent can take requests. Returns the first socket to it, and when the guest began to run.

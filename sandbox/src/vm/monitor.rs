@@ -14,12 +14,13 @@ use cinderbox_vmm::jail::Layers;
 use cinderbox_vmm::virtio::MAX_CONNECTIONS;
 use rustix::process::{Pid, Signal};
 
+use super::usage::{so_far, wait_for_exit};
 use crate::agent::{Dialler, describe_symptom};
 use crate::base::{Context, Error, ErrorKind, Result, Tail, lock, printable};
 use crate::store::Store;
 use crate::types::{Limits, Measurements, Usage};
 
-const CONNECT: Command = Command::Connect { port: cinderbox_protocol::AGENT_PORT };
+const CONNECT: Command = Command::Connect { port: cinderbox_protocol::AGENT_PORT, is_watched: false };
 const SOCKET_BUFFER: usize = 512 << 10;
 
 /// Dropping it kills the monitor. Nobody waits for the kernel to take the guest apart: a thread reaps it.
@@ -55,6 +56,10 @@ pub struct State {
     connect_failure: Option<(Instant, Error)>,
     /// Set when the process is about to be reaped. From then on its id may be someone else's.
     final_usage: Option<Usage>,
+    /// From just before it was killed. On a busy host, taking a large guest apart takes seconds.
+    usage_at_end: Option<Usage>,
+    /// How many watched connections are open, and when the last one closed.
+    watched: (usize, Option<Instant>),
 }
 
 impl Monitor {
@@ -104,6 +109,30 @@ impl Monitor {
         let (ours, theirs) = socket_pair().to("create a socket")?;
         self.send(&CONNECT, &[theirs.as_fd()])?;
         Ok(ours)
+    }
+
+    /// Joins a client's socket to the agent. One that `is_watched` counts for [`quiet_for`](Self::quiet_for).
+    pub fn connect_client(&self, client: BorrowedFd<'_>, is_watched: bool) -> Result<()> {
+        lock(&self.shared.state).watched.0 += usize::from(is_watched);
+        let sent = self.send(&Command::Connect { port: cinderbox_protocol::AGENT_PORT, is_watched }, &[client]);
+        if is_watched && sent.is_err() {
+            lock(&self.shared.state).record(Event::Closed, Vec::new());
+        }
+        sent
+    }
+
+    /// How long it has had no watched connection.
+    pub fn quiet_for(&self) -> Duration {
+        match lock(&self.shared.state).watched {
+            (0, closed) => closed.map_or(Duration::MAX, |time| time.elapsed()),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Acts as if the agent had asked for the network.
+    pub fn knock(&self) {
+        lock(&self.shared.state).knocked = true;
+        self.shared.answer_knock();
     }
 
     /// Calls `start` when the agent asks for the network, or else `at_once`.
@@ -176,6 +205,11 @@ impl Monitor {
         std::mem::take(&mut state.logged) || state.ending.is_some()
     }
 
+    /// Adds a line to the monitor's log.
+    pub fn note(&self, line: String) {
+        lock(&self.shared.state).record(Event::Log(line), Vec::new());
+    }
+
     /// Ends a [`wait_for_news`](Self::wait_for_news).
     pub fn make_news(&self) {
         lock(&self.shared.state).logged = true;
@@ -198,10 +232,9 @@ impl Monitor {
 
     pub fn usage(&self) -> Option<Usage> {
         let state = lock(&self.shared.state);
-        state.final_usage.or_else(|| live_usage(self.shared.pid)).or_else(|| {
+        state.final_usage.or(state.usage_at_end).or_else(|| so_far(self.shared.pid)).or_else(|| {
             drop(state);
-            // A process that is dying has no figures until it is a zombie.
-            self.shared.wait_for(Duration::from_secs(1), |state| state.final_usage.is_some()).final_usage
+            self.shared.wait_for(self.limits().timeout, |state| state.final_usage.is_some()).final_usage
         })
     }
 }
@@ -245,6 +278,9 @@ impl Shared {
 
     fn end(&self, reason: Error) -> Error {
         let mut state = lock(&self.state);
+        if state.ending.is_none() && state.final_usage.is_none() {
+            state.usage_at_end = so_far(self.pid);
+        }
         self.kill(&state);
         self.changed.notify_all();
         state.ending.get_or_insert(reason).clone()
@@ -291,7 +327,7 @@ impl Shared {
         let _ = rustix::process::waitpid(Some(self.pid), rustix::process::WaitOptions::empty());
         self.end(match (signal, self.limits.cpu_time) {
             // The kernel's two ways of counting differ by a little.
-            (libc::SIGKILL, Some(limit)) if usage.cpu + Duration::from_millis(2) >= limit => {
+            (libc::SIGKILL, Some(limit)) if self.limits.cpu_spent + usage.cpu + Duration::from_millis(2) >= limit => {
                 let message = format!("the sandbox was killed after its CPU time limit of {limit:?}");
                 Error::new(ErrorKind::CpuTimeLimit, message, "give it more with --cpu-time")
             }
@@ -319,6 +355,7 @@ impl State {
                 self.measurements = Measurements { steps, statistics: files }
             }
             Event::Measured(_) => {}
+            Event::Closed => self.watched = (self.watched.0.saturating_sub(1), Some(Instant::now())),
             Event::Knocked { port: cinderbox_protocol::NETWORK_PORT } => self.knocked = true,
             Event::Knocked { port } => self.ready |= port == cinderbox_protocol::READY_PORT,
             Event::Log(line) => self.log.push((line + "\n").as_bytes()),
@@ -416,33 +453,4 @@ fn crash(problem: &str, console: &Tail) -> Error {
     };
     let remedy = "if the command did not cause this, try more --memory, the default kernel, or --cold --console";
     Error::new(ErrorKind::GuestCrash, format!("{problem}\n{console}"), remedy)
-}
-
-fn live_usage(pid: Pid) -> Option<Usage> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let peak_kib: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
-    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    // SAFETY: each call writes only to the variable that it is given.
-    let failed = unsafe {
-        libc::clock_getcpuclockid(pid.as_raw_pid(), &mut clock) != 0 || libc::clock_gettime(clock, &mut time) != 0
-    };
-    let cpu = Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?);
-    (!failed).then_some(Usage { cpu, peak_memory_bytes: peak_kib << 10 })
-}
-
-/// The signal or code with which the process ended, and what it used. It stays a zombie.
-fn wait_for_exit(pid: Pid) -> (i32, Usage) {
-    // SAFETY: both are plain C structures, for which zeros are valid.
-    let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = unsafe { std::mem::zeroed() };
-    let flags = libc::WEXITED | libc::WNOWAIT;
-    // SAFETY: the kernel writes only to `info` and `usage`. libc's wrapper has no place for the latter.
-    while unsafe {
-        libc::syscall(libc::SYS_waitid, libc::P_PID, pid.as_raw_pid(), &raw mut info, flags, &raw mut usage)
-    } < 0
-        && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
-    {}
-    let time = |time: libc::timeval| Duration::from_micros((time.tv_sec * 1_000_000 + time.tv_usec).unsigned_abs());
-    let cpu = time(usage.ru_utime) + time(usage.ru_stime);
-    // SAFETY: `waitid` fills in this member, or leaves it zero.
-    (unsafe { info.si_status() }, Usage { cpu, peak_memory_bytes: usage.ru_maxrss.unsigned_abs() << 10 })
 }

@@ -18,7 +18,7 @@ use super::Vm;
 use super::monitor::socket_pair;
 use crate::agent::{TimedSocket, Transport};
 use crate::base::{Context, Error, Result, lock, now};
-use crate::store::{new_layer, page_cache};
+use crate::store::{new_layer, page_cache, scratch};
 
 /// Shorter runs of changes are mostly the kernel's, and soon change again.
 const SHORTEST_SHARE: u64 = 16;
@@ -110,14 +110,13 @@ impl Vm {
     /// its state, for [`manifest`](Self::manifest).
     pub fn capture(&self, folder: &Path) -> Result<Capture> {
         let mut base = lock(&self.base);
-        let (layer, scratch) = (new_layer(folder)?, self.store.scratch_file()?);
-        let received = self.receive(self.request_changes(&Command::Save)?, &base.contents, layer, folder);
-        let machine = self.monitor.wait(|state| match state.answer.take() {
-            Some(Event::Saved(machine)) => Some(machine),
-            _ => None,
-        })?;
+        let scratch = if self.keeps_scratch { scratch::create(folder) } else { self.store.scratch_file() }?;
+        let (machine, received) = self.pause(&base.contents, folder)?;
         // The guest waits only for as much compaction as it takes to map the result.
-        let mappable = received.and_then(|contents| Ok((compact(&contents, Caps::FORMAT, folder)?, contents)));
+        let mappable = received.and_then(|contents| match contents.exceeds(Caps::FORMAT) {
+            true => Ok((compact(&contents, folder)?, contents)),
+            false => Ok((contents.clone(), contents)),
+        });
         match mappable {
             Ok((contents, uncompacted)) => {
                 let files: Vec<_> = [&scratch].into_iter().chain(contents.files()).map(AsFd::as_fd).collect();
@@ -133,6 +132,30 @@ impl Vm {
             }
             Err(error) => self.monitor.send(&Command::Resume, &[]).and(Err(error)),
         }
+    }
+
+    /// Like a capture and its manifest, but the guest stays paused while `keep` stores that, and for good if it succeeds.
+    /// So nothing is done or promised that the snapshot lacks.
+    pub fn capture_last(&self, folder: &Path, keep: impl FnOnce(Manifest) -> Result<()>) -> Result<()> {
+        let base = lock(&self.base);
+        let (machine, received) = self.pause(&base.contents, folder)?;
+        let kept = received.and_then(|contents| {
+            let mut last = Chain { dropped: base.dropped.clone(), ..Chain::new(base.contents.clone()) };
+            last.advance(contents);
+            keep(self.complete(&mut last, folder, machine, &base.contents.layers())?)
+        });
+        kept.or_else(|error| self.monitor.send(&Command::Resume, &[]).and(Err(error)))
+    }
+
+    /// Returns the machine's state and its contents. Even if those could not be stored, the guest is then paused.
+    fn pause(&self, base: &Contents, folder: &Path) -> Result<(ByteVec, Result<Contents>)> {
+        let layer = new_layer(folder)?;
+        let received = self.receive(self.request_changes(&Command::Save)?, base, layer, folder);
+        let machine = self.monitor.wait(|state| match state.answer.take() {
+            Some(Event::Saved(machine)) => Some(machine),
+            _ => None,
+        })?;
+        Ok((machine, received))
     }
 
     fn request_changes(&self, command: &Command) -> Result<UnixStream> {
@@ -159,9 +182,19 @@ impl Vm {
     pub fn manifest(&self, folder: &Path, capture: Capture) -> Result<Manifest> {
         let Capture { machine, earlier_layers, released } = capture;
         drop(released);
-        let mut base = lock(&self.base);
-        let compacted = compact(&base.contents, Caps::SAVED, folder)?;
-        base.advance(compacted);
+        self.complete(&mut lock(&self.base), folder, machine, &earlier_layers)
+    }
+
+    fn complete(
+        &self,
+        base: &mut Chain,
+        folder: &Path,
+        machine: ByteVec,
+        earlier_layers: &[Layer],
+    ) -> Result<Manifest> {
+        if base.contents.exceeds(Caps::SAVED) || base.contents.has_waste() {
+            base.advance(compact(&base.contents, folder)?);
+        }
         base.verify_dropped()?;
         let base = &base.contents;
         let [memory, disk] = [Space::Memory, Space::Disk].map(|space| base.table(space).clone());
@@ -192,9 +225,6 @@ impl Vm {
     }
 }
 
-fn compact(contents: &Contents, tolerated: Caps, folder: &Path) -> Result<Contents> {
-    if !contents.exceeds(tolerated) {
-        return Ok(contents.clone());
-    }
+fn compact(contents: &Contents, folder: &Path) -> Result<Contents> {
     contents.compact(Caps::SAVED, new_layer(folder)?).on("write to", folder)
 }

@@ -57,8 +57,8 @@ const FEATURES: &[Features] = &[
     ]),
     Features(XSAVE_LEAF, 1, EAX, &[(0, "xsaveopt"), (1, "xsavec"), (2, "xgetbv1"), (3, "xsaves")]),
     Features(0x4000_0001, 0, EAX, &[
-        (1, "kvm_nop_io_delay"), (3, "kvmclock"), (6, "kvm_pv_eoi"), (7, "kvm_pv_unhalt"), (11, "kvm_pv_send_ipi"),
-        (24, "kvmclock_stable"),
+        (1, "kvm_nop_io_delay"), (3, "kvmclock"), (5, "kvm_steal_time"), (6, "kvm_pv_eoi"), (7, "kvm_pv_unhalt"),
+        (11, "kvm_pv_send_ipi"), (24, "kvmclock_stable"),
     ]),
     Features(0x8000_0001, 0, ECX, &[
         (0, "lahf_lm"), (4, "cr8_legacy"), (5, "abm"), (6, "sse4a"), (7, "misalignsse"), (8, "3dnowprefetch"),

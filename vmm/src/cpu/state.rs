@@ -25,6 +25,7 @@ const MSRS: &[(u32, &[&str])] = &[
     (MISC_ENABLE, &[]),
     (0x277, &[]),                        // PAT
     (KVM_CLOCK, &["kvmclock"]),          // where KVM publishes the time
+    (0x4b56_4d03, &["kvm_steal_time"]),  // where KVM counts the time that the host gave to others
     (0x4b56_4d04, &["kvm_pv_eoi"]),      // where the guest ends interrupts
     (0xc000_0081, &[]),                  // STAR
     (0xc000_0082, &[]),                  // LSTAR

@@ -5,10 +5,10 @@ mod save;
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use cinderbox_snapshot::machine::{self as saved, CpuModel};
-use cinderbox_snapshot::{Contents, Mount, Runs, Shape, WorkingSet};
+use cinderbox_snapshot::{Contents, Mount, Runs, Shape, Space, WorkingSet};
 use kvm_ioctls::{Kvm, VcpuFd};
 
 pub use self::save::CopyAhead;
@@ -21,6 +21,7 @@ use crate::layout::{self, Slot};
 use crate::memory::Memory;
 use crate::pagemap::{Backing, Pagemap};
 use crate::prefault::Prefault;
+use crate::reclaim::Reclaimer;
 use crate::serial::Serial;
 use crate::virtio::{Block, Image, QUEUE_NOTIFY, Scratch, Transport, Vsock};
 use crate::vm::Vm;
@@ -35,7 +36,8 @@ pub struct Machine {
     base: Contents,
     /// Whether the disk's blocks that were last sent have been stored.
     base_has_sent_blocks: bool,
-    pagemap: Pagemap,
+    keeps_scratch: bool,
+    pagemap: Arc<Pagemap>,
     pub bus: &'static Bus,
     image: Block<Image>,
     scratch: Block<Scratch>,
@@ -46,7 +48,7 @@ pub struct Machine {
 impl Machine {
     /// Builds the machine that `launch` describes. Its vCPUs run once `Paused` is dropped.
     pub fn new(
-        Launch { shape, origin, cpu_baseline, mounts: mount_count, .. }: Launch,
+        Launch { shape, origin, cpu_baseline, mounts: mount_count, keeps_scratch, .. }: Launch,
         kvm: &Kvm,
         mut files: impl Iterator<Item = OwnedFd>,
         pagemap: Pagemap,
@@ -62,22 +64,25 @@ impl Machine {
         memory.prefer_huge_pages();
 
         let trusts_tsc = matches!(origin, Origin::Boot { trusts_tsc: true, .. });
-        let (mut base, mut saved, mut paging, mut command_line) = (Contents::default(), None, None, String::new());
+        let (mut saved, mut paging, mut command_line) = (None, None, String::new());
         let (mut mount_slots, mut new_mounts) = (0, 0..0);
-        match origin {
-            Origin::Boot { command_line: line, mount_slots: slots, .. } => (command_line, mount_slots) = (line, slots),
-            Origin::Restore { base: tables, machine, paging: how, saved_mounts } => {
+        let tables = match origin {
+            Origin::Boot { command_line: line, mount_slots: slots, disk, .. } => {
+                (command_line, mount_slots) = (line, slots);
+                disk
+            }
+            Origin::Restore { base, machine, paging: how, saved_mounts } => {
                 new_mounts = saved_mounts..mount_count;
                 saved = Some(saved::Machine::from_bytes(&machine).map_err(|error| Cause::State.error(error))?);
-                base = tables.with_files(shape, &mut files).map_err(|error| Cause::State.error(error))?;
                 paging = Some(how);
+                base
             }
-        }
-
+        };
+        let base = tables.with_files(shape, &mut files).map_err(|error| Cause::State.error(error))?;
         let vm = Vm::new(kvm, &memory)?;
         measure::step("create the VM");
         let image = Block::new(Image::new(image).host("open the image")?);
-        let scratch = Block::new(Scratch::new(shape.disk, base.clone(), private));
+        let scratch = Block::new(Scratch::new(shape.disk, base.clone(), private).recoverable(keeps_scratch));
         let vsock = Vsock::new(&saved.as_ref().map(|saved| saved.vsock.clone()).unwrap_or_default());
         let vsock = vsock.host("create the vsock device")?;
         let transport = |slot: Slot, identity| -> Result<Transport> {
@@ -133,7 +138,9 @@ impl Machine {
         ahead.map_into_guest(&vcpus[0]);
         measure::step("pre-fault");
 
-        let bus = Box::leak(Box::new(Bus { serial: Mutex::new(serial), transports }));
+        let pagemap = Arc::new(pagemap);
+        let reclaimer = Reclaimer::new(memory.guest().clone(), Arc::clone(&pagemap), base.table(Space::Memory).clone());
+        let bus = Box::leak(Box::new(Bus { serial: serial.into(), reclaimer: Mutex::new(reclaimer), transports }));
         new_mounts.for_each(|index| bus.transport(Slot::Mount(index)).announce_new_config());
         let (vcpus, paused) = Vcpus::spawn(vcpus, bus)?;
         Ok((
@@ -144,6 +151,7 @@ impl Machine {
                 memory,
                 base,
                 base_has_sent_blocks: false,
+                keeps_scratch,
                 pagemap,
                 bus,
                 image,

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use cinderbox_snapshot::changes::Sender;
+use cinderbox_snapshot::changes::{SHORTEST_GAP, Sender};
 use cinderbox_snapshot::machine::{self as saved, DEVICE_LAYOUT};
 use cinderbox_snapshot::{Contents, Space};
 
@@ -75,6 +75,7 @@ impl Machine {
 
     /// Drops the guest's own copy of `pages` if the base has the same.
     pub fn share(&self, pages: Range<u64>, paused: &Paused<'_>) -> Result<()> {
+        lock(&self.bus.reclaimer).keep(pages.clone());
         self.memory.share(pages, &self.base, paused).host("map the snapshot's memory")
     }
 
@@ -103,9 +104,15 @@ impl Machine {
             self.scratch.disk.forget_sent();
         }
         let (mut to, mut buffer) = (stream(to, self.base.clone()), Vec::new());
+        let unused = lock(&self.bus.reclaimer).unused(pages);
+        let mut unused = unused.into_iter().filter(|run| run.end - run.start >= SHORTEST_GAP).peekable();
         for run in pages {
+            while let Some(earlier) = unused.next_if(|unused| unused.start < run.start) {
+                to.send_zeros(Space::Memory, earlier)?;
+            }
             to.send(Space::Memory, run.start, self.memory.bytes(run.clone(), paused))?;
         }
+        unused.try_for_each(|run| to.send_zeros(Space::Memory, run))?;
         for blocks in self.scratch.disk.unsent_blocks() {
             self.scratch.disk.send(blocks, &mut buffer, &mut to)?;
         }
@@ -126,7 +133,8 @@ impl Machine {
                 self.memory.discard(piece.pages)?;
             }
         }
-        self.scratch.disk = Scratch::new(self.shape.disk, base.clone(), private);
+        self.scratch.disk = Scratch::new(self.shape.disk, base.clone(), private).recoverable(self.keeps_scratch);
+        lock(&self.bus.reclaimer).rebase(base.table(Space::Memory).clone());
         self.base = base;
         Ok(())
     }

@@ -88,9 +88,10 @@ const SETUP: &[c_long] = &[
 
 /// For guest memory after a save.
 const MAIN_ADVICE: [c_int; 2] = [libc::MADV_DONTNEED, libc::MADV_HUGEPAGE];
-const SETUP_ADVICE: [c_int; 5] = [
+/// For the memory that a guest gives back.
+const VCPU_ADVICE: [c_int; 4] = [libc::MADV_DONTNEED, libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE, libc::MADV_COLD];
+const SETUP_ADVICE: [c_int; 4] = [
     libc::MADV_RANDOM,
-    libc::MADV_NOHUGEPAGE,
     libc::MADV_POPULATE_READ,
     libc::MADV_POPULATE_WRITE,
     102, // MADV_GUARD_INSTALL, with which glibc 2.42 guards a thread's stack
@@ -105,7 +106,7 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<Rule>> {
     let not_executable = || masked(2, libc::PROT_EXEC, 0);
     let mapping = |mask, flags| vec![not_executable(), masked(3, mask, flags)];
     let (plain, ioctls) = match stage {
-        Stage::Vcpu => (vec![EVERY_THREAD], vec![requests(&[KVM_RUN])]),
+        Stage::Vcpu => (vec![EVERY_THREAD, &[libc::SYS_pread64]], vec![requests(&[KVM_RUN, PAGEMAP_SCAN])]),
         Stage::CoreScheduling => (vec![EVERY_THREAD], Vec::new()),
         Stage::Main => (vec![EVERY_THREAD, MAIN_THREAD], vec![requests(&SAVE_IOCTLS)]),
         Stage::Setup => {
@@ -132,6 +133,12 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<Rule>> {
         // A debug build checks each descriptor before it closes it.
         calls.insert(libc::SYS_fcntl, vec![vec![one_of(1, &[libc::F_GETFD])]]);
         calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &MAIN_ADVICE)]]);
+        // Only to free blocks of the scratch file.
+        let punch = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        calls.insert(libc::SYS_fallocate, vec![vec![one_of(1, &[punch])]]);
+    }
+    if stage == Stage::Vcpu {
+        calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &VCPU_ADVICE)]]);
     }
     if stage == Stage::Setup {
         // Only threads. A process would outlive the monitor, and have no limit on its CPU time.
@@ -139,7 +146,7 @@ pub fn allowed(stage: Stage) -> BTreeMap<c_long, Vec<Rule>> {
         calls.insert(libc::SYS_mprotect, vec![vec![not_executable()]]);
         let controls = vec![one_of(0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS])];
         calls.insert(libc::SYS_prctl, vec![controls, core_scheduling()]);
-        calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &[&MAIN_ADVICE[..], &SETUP_ADVICE].concat())]]);
+        calls.insert(libc::SYS_madvise, vec![vec![one_of(2, &[&VCPU_ADVICE[..], &SETUP_ADVICE].concat())]]);
     }
     calls
 }

@@ -1,8 +1,9 @@
 //! virtio-blk (section 5.2 of the specification).
 //!
-//! It offers no write cache to flush: the scratch file dies with the monitor, and a save syncs what it keeps.
+//! It offers no write cache to flush: a write is in the scratch file when it completes, and a save syncs what it keeps.
 
 use std::io;
+use std::ops::Range;
 
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -18,6 +19,8 @@ use crate::report;
 const SECTOR: u64 = 512;
 /// Far above what Linux sends. Without it, one request could name the same buffer until it took minutes.
 const MAX_REQUEST: usize = 64 << 20;
+/// In sectors, and in one segment.
+const MAX_DISCARD: u32 = 1 << 18;
 
 pub struct Block<D> {
     pub disk: D,
@@ -31,6 +34,7 @@ enum Request<'m> {
     Read(u64, Buffers<'m>),
     Write(u64, Buffers<'m>),
     Flush,
+    Discard(Range<u64>),
 }
 
 #[derive(Clone, Copy)]
@@ -48,12 +52,14 @@ impl<D: Disk> Block<D> {
     pub fn identity(&self) -> Identity {
         // The header and the status take a descriptor each.
         let max_segments = u32::from(QUEUE_SIZE) - 2;
-        let read_only = u64::from(!D::WRITABLE) << VIRTIO_BLK_F_RO;
+        let kind = if D::WRITABLE { VIRTIO_BLK_F_DISCARD } else { VIRTIO_BLK_F_RO };
+        // After the capacity: `seg_max`, and then the limits and the alignment of a discard.
+        let fields = [0, max_segments, 0, 0, 0, 0, 0, MAX_DISCARD, 1, 8].map(u32::to_le_bytes);
         Identity {
             device_id: VIRTIO_ID_BLOCK,
-            features: 1 << VIRTIO_RING_F_INDIRECT_DESC | 1 << VIRTIO_BLK_F_SEG_MAX | read_only,
+            features: 1 << VIRTIO_RING_F_INDIRECT_DESC | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << kind,
             queues: 1,
-            config: [&(self.disk.size() / SECTOR).to_le_bytes()[..], &[0; 4], &max_segments.to_le_bytes()].concat(),
+            config: [&(self.disk.size() / SECTOR).to_le_bytes(), fields.as_flattened()].concat(),
         }
     }
 
@@ -94,6 +100,22 @@ impl<D: Disk> Block<D> {
             Ok(VIRTIO_BLK_T_OUT) if D::WRITABLE => Ok(Request::Write(offset(&output)?, output)),
             Ok(VIRTIO_BLK_T_OUT) => Err(Status::IoError),
             Ok(VIRTIO_BLK_T_FLUSH) => Ok(Request::Flush),
+            Ok(VIRTIO_BLK_T_DISCARD) if D::WRITABLE => self.parse_discard(output).map(Request::Discard),
+            _ => Err(Status::Unsupported),
+        }
+    }
+
+    fn parse_discard(&self, mut data: Buffers<'_>) -> Result<Range<u64>, Status> {
+        let mut segment = [0; 16];
+        if !data.read(&mut segment) || !data.is_empty() {
+            return Err(Status::IoError);
+        }
+        let [sector, rest]: [u64; 2] = zerocopy::transmute!(segment);
+        let (count, flags) = (rest & 0xffff_ffff, rest >> 32);
+        let end = sector.saturating_add(count);
+        match flags {
+            0 if count <= MAX_DISCARD.into() && end <= self.disk.size() / SECTOR => Ok(sector * SECTOR..end * SECTOR),
+            0 => Err(Status::IoError),
             _ => Err(Status::Unsupported),
         }
     }
@@ -107,6 +129,10 @@ impl<D: Disk> Block<D> {
             }
             Request::Write(offset, data) => self.disk.write(offset, data).map(|()| 0),
             Request::Flush => Ok(0),
+            Request::Discard(bytes) => {
+                self.disk.discard(bytes);
+                Ok(0)
+            }
         };
         result.map_err(|error: io::Error| {
             self.stalled = D::WRITABLE && matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT));

@@ -6,11 +6,13 @@ mod block;
 mod buffers;
 mod disk;
 mod queues;
+mod scratch;
 mod transport;
 mod vsock;
 
 pub use block::Block;
-pub use disk::{Disk, Image, Scratch};
+pub use disk::{Disk, Image};
 pub use queues::{Queues, Violation};
+pub use scratch::Scratch;
 pub use transport::{Identity, QUEUE_NOTIFY, Transport, read_empty_slot};
 pub use vsock::{MAX_CONNECTIONS, Vsock};

@@ -57,6 +57,12 @@ impl Denial {
         })
     }
 
+    /// As it displays, but for a named `sandbox` with the command that permits it.
+    pub fn advice(&self, sandbox: Option<&str>) -> String {
+        let Some((name, rule)) = sandbox.zip(self.allow()) else { return self.to_string() };
+        format!("{}; to permit it, run: cinderbox update {name} --allow {rule}", self.with_reason(self.reason()))
+    }
+
     pub fn event(&self) -> Event {
         let (host, port, reason) = (Text::new(self.target.to_string()), self.port, Text::new(self.reason()));
         match self.is_by_policy() {

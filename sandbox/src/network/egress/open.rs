@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cinderbox_relay::{Proxy, Stream, TIMEOUT, Verifier};
@@ -18,7 +19,7 @@ pub(super) const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(1);
 
 /// A connection that was allowed and dialled.
 pub(crate) struct Upstream {
-    pub(super) socket: OwnedFd,
+    pub socket: Arc<OwnedFd>,
     pub(super) route: Route,
     /// Set if `socket` still ends at this proxy. Most proxies tunnel nothing to port 80, and want each request.
     pub(super) proxy: Option<Proxy>,
@@ -77,7 +78,7 @@ impl Egress {
         let addresses = if is_looked_up { self.dialable(&found, port)? } else { found };
         let stream = dial::connect(&addresses, port).await.map_err(Cause::Failed)?;
         route.address = stream.peer_addr().ok().map(|peer| peer.ip()).filter(|_| is_looked_up);
-        Ok(Upstream { socket: stream.into_std().map_err(broken)?.into(), route, proxy: None, bridge: None })
+        Ok(Upstream { socket: Arc::new(stream.into_std().map_err(broken)?.into()), route, proxy: None, bridge: None })
     }
 
     async fn dial_through(&self, proxy: Proxy, route: Route) -> Result<Upstream, Cause> {
@@ -98,7 +99,7 @@ impl Egress {
             tunnel_if(tunnels, &proxy, &mut stream, &route).await?;
             (stream.into_std().map_err(broken)?.into(), None)
         };
-        Ok(Upstream { socket, route, proxy: (!tunnels).then_some(proxy), bridge })
+        Ok(Upstream { socket: socket.into(), route, proxy: (!tunnels).then_some(proxy), bridge })
     }
 
     /// Never none.

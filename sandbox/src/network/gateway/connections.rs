@@ -2,18 +2,23 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cinderbox_protocol::{NO_QUESTION, Request};
-use cinderbox_relay::{GuestEnd, Metered, Traffic};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
+use cinderbox_relay::{GuestEnd, Metered};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::Published;
+use super::meter::Open;
 use super::questions::Session;
 use crate::audit::{Direction, Event, Text};
 use crate::network::egress::{Outcome, Owner, Unreplaced};
+use crate::types::Port;
 use crate::types::policy::Target;
 
 const INBOUND_BUFFER: usize = 64 << 10;
@@ -26,24 +31,25 @@ struct LoggedConnection<'a> {
     connection: u64,
     host: Text,
     port: u16,
-    traffic: Arc<Traffic>,
+    open: Open,
 }
 
 impl Session {
     /// Serves the guest's question `id`.
     pub async fn carry(self: Arc<Self>, id: u64, target: Target, port: u16, _place: OwnedSemaphorePermit) {
-        let host = Text::new(target.to_string());
+        let (host, open) = (Text::new(target.to_string()), self.gateway.meter.open());
         let upstream = match self.egress.open(target, port).await {
             Ok(upstream) => upstream,
             Err(denial) => return self.refuse(id, Some(&denial)).await,
         };
-        let logged = self.log_connection(Direction::Out, host, port);
+        open.count_at(Arc::clone(&upstream.socket));
+        let logged = self.log_connection(Direction::Out, host, port, open);
         // The runtime must not watch it meanwhile, or every chunk would wake this thread too.
         let joined = self.join(&Request::Carry { id }).await.and_then(UnixStream::into_std);
         let Ok(guest) = joined else { return self.refuse(id, None).await };
         let Outcome { denial, broken, is_shut, sent, received } =
             self.egress.relay(guest.as_fd(), upstream, &*self).await;
-        logged.traffic.add(sent, received);
+        logged.open.traffic.add(sent, received);
         drop(logged);
         // Once the server's whole answer is on its way, a reset could only cut it short.
         if broken && (denial.is_some() || !is_shut) {
@@ -56,30 +62,58 @@ impl Session {
         }
     }
 
-    /// Joins each client of `listener` to the guest's `port`.
-    pub async fn publish(self: Arc<Self>, listener: TcpListener, port: u16) {
+    /// Serves the published ports, whichever they are.
+    pub async fn publish(self: Arc<Self>) {
+        let mut published = self.gateway.published.subscribe();
         loop {
-            let accepted = listener.accept().await;
-            match (accepted, Arc::clone(&self.inbound).acquire_owned().await) {
-                (Ok((client, _)), Ok(place)) => drop(tokio::spawn(Arc::clone(&self).admit(client, port, place))),
+            let accept = |port: &Published| Arc::clone(&self).accept(port.clone());
+            let mut tasks: JoinSet<_> = published.borrow_and_update().iter().map(accept).collect();
+            // It cannot fail while the gateway holds the sender.
+            let _ = published.changed().await;
+            tasks.shutdown().await;
+        }
+    }
+
+    /// Joins each client of `listener` to the guest's port, until the gateway holds them back.
+    async fn accept(self: Arc<Self>, Published { port, listener }: Published) -> Option<()> {
+        // SAFETY: a `TcpListener` owns one descriptor for all its life, and the `Arc` keeps it alive.
+        let listener = unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }.ok()?;
+        loop {
+            let mut ready = listener.readable().await.ok()?;
+            let place = Arc::clone(&self.inbound).acquire_owned().await.ok()?;
+            let open = self.gateway.meter.admit()?;
+            let Ok(accepted) = ready.try_io(|listener| listener.get_ref().accept()) else { continue };
+            match accepted
+                .and_then(|(client, _)| client.set_nonblocking(true).and_then(|()| TcpStream::from_std(client)))
+            {
+                Ok(client) => drop(tokio::spawn(Arc::clone(&self).admit(client, port, open, place))),
                 // Out of descriptors, until other connections end.
-                _ => sleep(Duration::from_millis(100)).await,
+                Err(_) => sleep(Duration::from_millis(100)).await,
             }
         }
     }
 
-    async fn admit(self: Arc<Self>, mut client: TcpStream, port: u16, _place: OwnedSemaphorePermit) {
-        let logged = self.log_connection(Direction::In, Text::new("127.0.0.1"), port);
+    async fn admit(self: Arc<Self>, mut client: TcpStream, published: Port, open: Open, _place: OwnedSemaphorePermit) {
+        let port = published.guest;
+        let logged = self.log_connection(Direction::In, Text::new("127.0.0.1"), port, open);
         let _ = client.set_nodelay(true);
         if let Ok(socket) = self.join(&Request::Reach { port }).await {
             let (guest, size) = (GuestEnd::new(socket), INBOUND_BUFFER);
-            let mut handle = Metered(guest.clone(), Arc::clone(&logged.traffic));
+            let mut handle = Metered(guest.clone(), Arc::clone(&logged.open.traffic));
             let copy = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut handle, size, size);
-            if !matches!(self.until_drained(&guest, copy).await, Some(Err(_))) {
-                return;
+            tokio::select! {
+                outcome = self.until_drained(&guest, copy) => if !matches!(outcome, Some(Err(_))) {
+                    return;
+                },
+                () = self.unpublished(published) => {}
             }
         }
         let _ = rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO));
+    }
+
+    async fn unpublished(&self, port: Port) {
+        let mut changes = self.gateway.published.subscribe();
+        while changes.changed().await.is_ok() && self.gateway.ports().contains(&port) {}
     }
 
     /// Runs `relay` to its end, or until the gateway is finished and all that the guest sent has been passed on.
@@ -97,10 +131,10 @@ impl Session {
         }
     }
 
-    fn log_connection(&self, direction: Direction, host: Text, port: u16) -> LoggedConnection<'_> {
-        let connection = self.connections_logged.fetch_add(1, Ordering::Relaxed) + 1;
+    fn log_connection(&self, direction: Direction, host: Text, port: u16, open: Open) -> LoggedConnection<'_> {
+        let connection = self.gateway.meter.number();
         self.gateway.note(|| Event::Connection { connection, direction, host: host.clone(), port });
-        LoggedConnection { session: self, connection, host, port, traffic: Arc::default() }
+        LoggedConnection { session: self, connection, host, port, open }
     }
 }
 
@@ -116,7 +150,7 @@ impl Owner for Session {
 
 impl Drop for LoggedConnection<'_> {
     fn drop(&mut self) {
-        let (sent_bytes, received_bytes) = (self.traffic.sent(), self.traffic.received());
+        let (sent_bytes, received_bytes) = (self.open.traffic.sent(), self.open.traffic.received());
         let (connection, host, port) = (self.connection, std::mem::take(&mut self.host), self.port);
         self.session.gateway.note(|| Event::ConnectionEnd { connection, host, port, sent_bytes, received_bytes });
     }

@@ -3,11 +3,12 @@
 //! Its thread and runtime start when the guest first knocks, or at once if a port is published.
 
 mod connections;
+mod meter;
 mod notices;
+mod ports;
 mod questions;
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -15,12 +16,15 @@ use std::time::Duration;
 use cinderbox_protocol::{Granted, TRUST_BUNDLE, TRUST_VARIABLES};
 use tokio::sync::watch;
 
+use self::meter::Meter;
+pub use self::meter::Totals;
+pub use self::ports::Published;
 use crate::agent::{Dialler, Notice};
 use crate::audit::{Event, Log, Text};
-use crate::base::{Context, Error, Result, lock, now, one_line};
+use crate::base::{Context, Result, lock, now, one_line};
 use crate::network::egress::{Denial, Egress, Unreplaced};
 use crate::store::Store;
-use crate::types::{Grants, NetworkDenial, Port, Rule};
+use crate::types::{Grants, NetworkDenial, Port, Rule, Update};
 
 /// How long what a guest has sent gets to leave it when its run ends, and then to leave the host.
 pub const DRAIN_TIME: Duration = Duration::from_secs(1);
@@ -32,6 +36,17 @@ pub struct Gateway {
     state: Mutex<State>,
     log: Option<Arc<Log>>,
     notices: Mutex<notices::Notices>,
+    /// That of a named sandbox, whose rules can be changed.
+    name: Option<String>,
+    published: watch::Sender<Vec<Published>>,
+    meter: Arc<Meter>,
+}
+
+/// What a gateway takes over from that of the same sandbox before a stop.
+#[derive(Default)]
+pub struct Handover {
+    pub published: Vec<Published>,
+    pub totals: Totals,
 }
 
 #[derive(Default)]
@@ -39,26 +54,30 @@ struct State {
     /// With the host's ports as they were bound.
     grants: Grants,
     egress: Option<Arc<Egress>>,
-    /// Each with the guest's port, until the thread takes them.
-    listeners: Vec<(TcpListener, u16)>,
     thread: Option<(JoinHandle<()>, watch::Sender<bool>)>,
     is_finished: bool,
 }
 
 impl Gateway {
     /// Binds the published ports.
-    pub fn new(store: &Store, grants: Grants, timeout: Duration, log: Option<Arc<Log>>) -> Result<Arc<Self>> {
+    pub fn new(
+        store: &Store,
+        name: Option<&str>,
+        grants: Grants,
+        earlier: Handover,
+        timeout: Duration,
+        log: Option<Arc<Log>>,
+    ) -> Result<Arc<Self>> {
         let mut state = State { grants, ..State::default() };
-        for port in &mut state.grants.ports {
-            let listener = listen(port.host)?;
-            port.host = listener.local_addr().to("publish a port")?.port();
-            state.listeners.push((listener, port.guest));
-        }
+        let published = ports::bind(&state.grants.ports, &earlier.published)?;
+        state.grants.ports = published.iter().map(|it| it.port).collect();
         if !state.grants.secrets.is_empty() {
             state.egress(store)?;
         }
         let (state, notices) = (Mutex::new(state), Mutex::default());
-        Ok(Arc::new(Self { store: store.clone(), timeout, state, log, notices }))
+        let (name, published, meter) =
+            (name.map(Into::into), watch::Sender::new(published), Meter::new(earlier.totals));
+        Ok(Arc::new(Self { store: store.clone(), timeout, state, log, notices, name, published, meter }))
     }
 
     pub fn start(self: Arc<Self>, dialler: Dialler) {
@@ -68,9 +87,9 @@ impl Gateway {
         }
         let stop = watch::Sender::new(false);
         let stopping = stop.clone();
-        let (gateway, listeners) = (Arc::clone(&self), std::mem::take(&mut state.listeners));
+        let gateway = Arc::clone(&self);
         let started = state.egress(&self.store).and_then(|egress| {
-            let serve = move || questions::serve(&gateway, egress, dialler, listeners, stopping);
+            let serve = move || questions::serve(&gateway, egress, dialler, stopping);
             std::thread::Builder::new().name("network".into()).spawn(serve).to("start a thread")
         });
         match started {
@@ -83,6 +102,11 @@ impl Gateway {
     pub fn finish(&self) {
         let mut state = lock(&self.state);
         state.is_finished = true;
+        self.published.send_if_modified(|published| {
+            published.clear();
+            // Connections that are open get their time to drain.
+            false
+        });
         let Some((thread, stop)) = state.thread.take() else { return };
         drop(state);
         stop.send_replace(true);
@@ -114,11 +138,43 @@ impl Gateway {
         if let Some(log) = &self.log {
             log.write(&Event::rules(&allow))?;
         }
-        if let Some(egress) = &state.egress {
-            egress.set_rules(&allow);
-        }
-        state.grants.allow = allow;
+        state.set_rules(allow);
         Ok(())
+    }
+
+    /// Nothing changes unless all of it can, and the log takes it. A new port needs a [`start`](Self::start).
+    pub fn update(&self, update: &Update) -> Result<()> {
+        let (mut state, bound) = (lock(&self.state), self.published());
+        let allow = update.rules_after(&state.grants.allow)?;
+        let published = ports::bind(&update.ports_after(&state.grants.ports)?, &bound)?;
+        let ports: Vec<_> = published.iter().map(|it| it.port).collect();
+        if let Some(log) = &self.log {
+            log.write(&Event::update(&allow, &ports, update.ttl))?;
+        }
+        ports::close_others(&bound, &published);
+        self.published.send_replace(published);
+        state.set_rules(allow);
+        state.grants.ports = ports;
+        Ok(())
+    }
+
+    pub fn published(&self) -> Vec<Published> {
+        self.published.borrow().clone()
+    }
+
+    /// Leaves new clients of the published ports waiting in the host's queue, or takes them again.
+    pub fn hold_clients(&self, is_holding: bool) {
+        self.meter.hold(is_holding);
+        self.published.send_modify(|_| {});
+    }
+
+    /// How long it has had no connection.
+    pub fn quiet_for(&self) -> Duration {
+        self.meter.quiet_for()
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.meter.totals()
     }
 
     pub fn notice(&self, id: u64) -> Option<Notice> {
@@ -146,7 +202,7 @@ impl Gateway {
         self.note(|| denial.event());
         let mut notices = lock(&self.notices);
         notices.add_recent(now(), denial.redacted());
-        notices.add(Notice { host: denial.target.to_string(), text: denial.to_string() })
+        notices.add(Notice { host: denial.target.to_string(), text: denial.advice(self.name.as_deref()) })
     }
 
     /// The same for a warning.
@@ -164,6 +220,13 @@ impl Gateway {
 }
 
 impl State {
+    fn set_rules(&mut self, allow: Vec<Rule>) {
+        if let Some(egress) = &self.egress {
+            egress.set_rules(&allow);
+        }
+        self.grants.allow = allow;
+    }
+
     fn egress(&mut self, store: &Store) -> Result<Arc<Egress>> {
         let egress = self.egress.take().map_or_else(|| Egress::new(store, &self.grants).map(Arc::new), Ok)?;
         Ok(Arc::clone(self.egress.insert(egress)))
@@ -175,12 +238,4 @@ pub fn variables(egress: &Egress) -> Vec<(OsString, OsString)> {
     let trust = TRUST_VARIABLES.iter().filter(|_| egress.ca_pem().is_some());
     let placeholders = egress.placeholders().into_iter().map(|(name, value)| (name.into(), value.into()));
     trust.map(|name| (name.into(), TRUST_BUNDLE.into())).chain(placeholders).collect()
-}
-
-fn listen(port: u16) -> Result<TcpListener> {
-    let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
-    bound.and_then(|listener| listener.set_nonblocking(true).map(|()| listener)).map_err(|error| {
-        Error::io(format_args!("listen on 127.0.0.1:{port}"), &error)
-            .with_remedy("choose another port of the host with -p HOSTPORT:PORT, where 0 picks a free one")
-    })
 }

@@ -2,9 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::TcpListener;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use cinderbox_protocol::{MAX_QUESTION, Question, RecordType, Reply, Request};
 use cinderbox_relay::wire::{receive, send};
@@ -34,7 +32,6 @@ pub struct Session {
     pub egress: Arc<Egress>,
     stopping: watch::Sender<bool>,
     pub inbound: Arc<Semaphore>,
-    pub connections_logged: AtomicU64,
     outbound: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
     dialler: Dialler,
@@ -42,13 +39,7 @@ pub struct Session {
 }
 
 /// Returns when the guest has gone or broken the protocol, or the gateway is finished.
-pub fn serve(
-    gateway: &Arc<Gateway>,
-    egress: Arc<Egress>,
-    dialler: Dialler,
-    listeners: Vec<(TcpListener, u16)>,
-    stopping: watch::Sender<bool>,
-) {
+pub fn serve(gateway: &Arc<Gateway>, egress: Arc<Egress>, dialler: Dialler, stopping: watch::Sender<bool>) {
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build() {
         Ok(runtime) => runtime,
         Err(error) => return gateway.fail(&describe(&error)),
@@ -57,21 +48,9 @@ pub fn serve(
         let (questions, verdicts) = connect(&dialler, &Request::Network).await?.into_split();
         let [outbound, inbound, lookups] =
             [MAX_OUTBOUND, MAX_INBOUND, MAX_LOOKUPS].map(|count| Arc::new(Semaphore::new(count as usize)));
-        let (gateway, verdicts, connections_logged) = (Arc::clone(gateway), Mutex::new(verdicts), AtomicU64::new(0));
-        let session = Arc::new(Session {
-            gateway,
-            egress,
-            stopping,
-            inbound,
-            connections_logged,
-            outbound,
-            lookups,
-            dialler,
-            verdicts,
-        });
-        for (listener, port) in listeners {
-            tokio::spawn(Arc::clone(&session).publish(tokio::net::TcpListener::from_std(listener)?, port));
-        }
+        let (gateway, verdicts) = (Arc::clone(gateway), Mutex::new(verdicts));
+        let session = Arc::new(Session { gateway, egress, stopping, inbound, outbound, lookups, dialler, verdicts });
+        tokio::spawn(Arc::clone(&session).publish());
         let outcome = tokio::select! {
             biased;
             () = session.wind_down() => Ok(()),

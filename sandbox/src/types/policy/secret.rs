@@ -51,13 +51,20 @@ impl Secret {
     pub fn from_env(grant: &str) -> Result<Self> {
         let Some((variable, host)) = grant.trim().split_once('@') else { return Err(misspelt()) };
         one_host(checked_variable(variable).map(|_| host)?)?;
-        let problem = match std::env::var(variable) {
-            Ok(value) => return Self::new(variable, host, value),
-            Err(std::env::VarError::NotPresent) => "is not set",
-            Err(std::env::VarError::NotUnicode(_)) => "is not UTF-8 text",
-        };
-        let remedy = "export that variable with the credential as its value";
-        Err(Error::invalid(format!("the secret {variable} {problem} in cinderbox's environment"), remedy))
+        Self::new(variable, host, value_of(variable)?)
+    }
+
+    /// All of it that may be stored.
+    pub(crate) fn without_value(&self) -> Self {
+        Self { value: String::new(), ..self.clone() }
+    }
+
+    /// The same grant, with the value that this process's variable has.
+    pub(crate) fn with_value_from_env(&self) -> Result<Self> {
+        let Self { value, .. } = Self::new(&self.variable, &self.rule.to_string(), value_of(&self.variable)?)?;
+        let mut secret = Self { value, ..self.clone() };
+        self.prefix.iter().try_for_each(|prefix| secret.set_prefix(prefix))?;
+        Ok(secret)
     }
 
     /// The name of the variable that holds the placeholder in the guest.
@@ -118,6 +125,14 @@ impl Secret {
         };
         self.rule == Rule { hosts, ports: Ports::One(port) }
     }
+}
+
+fn value_of(variable: &str) -> Result<String> {
+    std::env::var(variable).map_err(|error| {
+        let problem = if error == std::env::VarError::NotPresent { "is not set" } else { "is not UTF-8 text" };
+        let remedy = "export that variable with the credential as its value";
+        Error::invalid(format!("the secret {variable} {problem} in cinderbox's environment"), remedy)
+    })
 }
 
 fn placeholder(variable: &[u8]) -> String {

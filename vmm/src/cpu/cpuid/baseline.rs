@@ -16,7 +16,7 @@ const V2: &[&str] = &[
     "de", "pse", "tsc", "msr", "pae", "apic", "sep", "pge", "pat", "pse36", "clflush", "ht", "nx", "rdtscp", "lm",
     // What KVM provides on any CPU.
     "x2apic", "tsc_deadline_timer", "hypervisor", "arat",
-    "kvm_nop_io_delay", "kvmclock", "kvm_pv_eoi", "kvm_pv_unhalt", "kvm_pv_send_ipi", "kvmclock_stable",
+    "kvm_nop_io_delay", "kvmclock", "kvm_steal_time", "kvm_pv_eoi", "kvm_pv_unhalt", "kvm_pv_send_ipi", "kvmclock_stable",
 ];
 
 #[rustfmt::skip]

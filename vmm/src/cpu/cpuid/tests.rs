@@ -54,7 +54,6 @@ fn features_whose_state_is_not_saved_are_never_offered() {
         ("xfd", 0xd, 1, EAX, 4),
         ("cet_u state", 0xd, 1, ECX, 11),
         ("kvm_async_pf", 0x4000_0001, 0, EAX, 4),
-        ("kvm_steal_time", 0x4000_0001, 0, EAX, 5),
         ("svm", 0x8000_0001, 0, ECX, 2),
         ("perfctr_core", 0x8000_0001, 0, ECX, 23),
         ("virt_ssbd", 0x8000_0008, 0, EBX, 25),

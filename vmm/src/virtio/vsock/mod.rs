@@ -45,6 +45,8 @@ pub struct Vsock {
     due: BTreeSet<Ports>,
     /// Connections whose sockets are watched for room.
     blocked: BTreeSet<Ports>,
+    /// Connections whose end the supervisor wants to hear of.
+    watched: BTreeSet<Ports>,
     resets: VecDeque<Ports>,
     next_port: u32,
     /// The host's ports that the guest has tried to connect to.
@@ -60,6 +62,7 @@ impl Vsock {
             connections: BTreeMap::new(),
             due: BTreeSet::new(),
             blocked: BTreeSet::new(),
+            watched: BTreeSet::new(),
             resets: open.map(|&(host, guest)| Ports { host, guest }).collect(),
             next_port: saved.next_port,
             knocked: Vec::new(),
@@ -83,6 +86,15 @@ impl Vsock {
 
     /// Joins `socket` to the guest's `port`, from the next turn on.
     pub fn connect(&mut self, port: u32, socket: OwnedFd) -> io::Result<()> {
+        self.open(port, socket).map(drop)
+    }
+
+    /// The same, and the connection's end is reported.
+    pub(crate) fn connect_and_watch(&mut self, port: u32, socket: OwnedFd) -> io::Result<()> {
+        self.open(port, socket).map(|ports| _ = self.watched.insert(ports))
+    }
+
+    fn open(&mut self, port: u32, socket: OwnedFd) -> io::Result<Ports> {
         if self.connections.len() >= MAX_CONNECTIONS {
             return Err(io::Error::other(format!("{MAX_CONNECTIONS} connections are open already")));
         }
@@ -96,7 +108,7 @@ impl Vsock {
         epoll::add(&self.epoll, &socket, token(ports), SOCKET_EVENTS)?;
         self.connections.insert(ports, Connection::new(socket, ports));
         self.due.insert(ports);
-        Ok(())
+        Ok(ports)
     }
 
     /// Notes which host sockets are ready. A turn has to follow.
@@ -174,6 +186,9 @@ impl Vsock {
             self.connections.remove(&ports);
             self.due.remove(&ports);
             self.blocked.remove(&ports);
+            if self.watched.remove(&ports) {
+                report::send(&Event::Closed);
+            }
             if tell_guest {
                 self.reset(ports);
             }
