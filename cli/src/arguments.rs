@@ -9,6 +9,7 @@ use std::time::Duration;
 use cinderbox_sandbox::{Command, CpuBaseline, Error, ErrorKind, Options, Result, units};
 use clap::{Args, Parser, Subcommand};
 
+use crate::labels::Label;
 use crate::{copy, env_file, images, policy, serve, snapshots, terminal};
 
 /// Run untrusted code in a fresh microVM, in milliseconds
@@ -42,7 +43,7 @@ pub enum Action {
     },
     /// List sandboxes
     #[command(alias = "ps", alias = "list")]
-    Ls(Format),
+    Ls(List),
     /// Describe a sandbox, as JSON
     Inspect {
         name: String,
@@ -54,6 +55,20 @@ pub enum Action {
         name: String,
         #[command(flatten)]
         format: Format,
+    },
+    /// Show what sandboxes use: CPU, memory, disk and traffic
+    Stats(crate::stats::Arguments),
+    /// Change a sandbox's allowed hosts, ports or time to live
+    Update(crate::update::Arguments),
+    /// Save sandboxes, and free their memory and processes
+    Stop {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Resume stopped sandboxes
+    Start {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
     },
     /// End sandboxes and remove them
     Rm {
@@ -124,6 +139,18 @@ pub struct Format {
 }
 
 #[derive(Args)]
+pub struct List {
+    /// Print only their names
+    #[arg(short, long, conflicts_with = "json")]
+    pub quiet: bool,
+    /// Only those with this label; with no value, any matches
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    pub label: Vec<Label>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
 pub struct Create {
     /// Its name, which is also its host name [default: random]
     #[arg(long)]
@@ -131,6 +158,12 @@ pub struct Create {
     /// Remove it this long after it starts
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub ttl: Option<Duration>,
+    /// Stop it when it has been idle this long, and start it again when it is needed
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub idle_stop: Option<Duration>,
+    /// A note by which `ls` finds it
+    #[arg(short, long, value_name = "KEY[=VALUE]")]
+    pub label: Vec<Label>,
     #[command(flatten)]
     pub start: Start,
     #[command(flatten)]

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cinderbox_sandbox::{Copied, Error, ErrorKind, Result, Store, printable};
+use cinderbox_sandbox::{Copied, Error, ErrorKind, Result, Sandbox, SandboxState, Store, printable};
 use clap::Args;
 
 use crate::output;
@@ -43,10 +43,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         },
         ((Some(name), from), (None, to)) if to == dash => match io::stdout().is_terminal() {
             true => invalid("an archive is not for a terminal", "redirect it, or name a file"),
-            false => Store::open()?.sandbox(&name)?.copy_out_as_tar(from, BufWriter::new(io::stdout().lock())),
+            false => source(&name)?.copy_out_as_tar(from, BufWriter::new(io::stdout().lock())),
         },
         ((None, from), (Some(name), to)) => Store::open()?.sandbox(&name)?.copy_in(from, to),
-        ((Some(name), from), (None, to)) => Store::open()?.sandbox(&name)?.copy_out(from, to),
+        ((Some(name), from), (None, to)) => source(&name)?.copy_out(from, to),
         ((None, _), (None, _)) => invalid("neither path is in a sandbox", "write one of them as NAME:PATH"),
         ((Some(_), _), (Some(_), _)) => invalid(
             "both paths are in a sandbox",
@@ -55,6 +55,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }?;
     warn_of_skipped(&copied);
     Ok(())
+}
+
+fn source(name: &str) -> Result<Sandbox> {
+    let sandbox = Store::open()?.sandbox(name)?;
+    if sandbox.info().state == SandboxState::Dead {
+        output::complain(format_args!("the sandbox {name} is dead: files lack what had not yet reached its disk"));
+    }
+    Ok(sandbox)
 }
 
 /// The sandbox's name, if there is one, and the path.

@@ -11,6 +11,7 @@ mod doctor;
 mod emulate;
 mod env_file;
 mod images;
+mod labels;
 mod manuals;
 mod mcp;
 mod mounts;
@@ -23,12 +24,14 @@ mod save;
 mod serve;
 mod signals;
 mod snapshots;
+mod stats;
 mod terminal;
 mod trace;
 mod transfers;
+mod update;
 mod workspace;
 
-use cinderbox_sandbox::{Result, Store};
+use cinderbox_sandbox::{Result, Sandbox, Store};
 use clap::Parser;
 
 use crate::arguments::{Action, Arguments};
@@ -54,6 +57,7 @@ extern "C" fn main() -> libc::c_int {
 fn perform(action: Action) -> Result<u8> {
     match action {
         Action::Create(_) => emulate::refuse("create")?,
+        Action::Start { .. } => emulate::refuse("start")?,
         Action::Build(_) => emulate::refuse("build")?,
         Action::Commit { .. } => emulate::refuse("commit")?,
         Action::Fork { .. } => emulate::refuse("fork")?,
@@ -70,7 +74,11 @@ fn perform(action: Action) -> Result<u8> {
         Action::Diff(arguments) => workspace::diff(&arguments),
         Action::Apply(arguments) => workspace::apply(arguments),
         Action::Fork { name, count } => sandboxes::fork(&name, count).map(|()| 0),
-        Action::Ls(format) => sandboxes::list(format).map(|()| 0),
+        Action::Ls(arguments) => sandboxes::list(&arguments).map(|()| 0),
+        Action::Stats(arguments) => stats::run(&arguments).map(|()| 0),
+        Action::Update(arguments) => update::run(arguments).map(|()| 0),
+        Action::Stop { names } => sandboxes::for_each(&names, Sandbox::stop),
+        Action::Start { names } => sandboxes::for_each(&names, Sandbox::start),
         Action::Inspect { name, .. } => output::print_json(&Store::open()?.sandbox(&name)?.info()).map(|()| 0),
         Action::Logs { name, format } => sandboxes::logs(&name, format).map(|()| 0),
         Action::Rm { names, force } => sandboxes::remove(&names, force),

@@ -2,14 +2,16 @@
 
 use cinderbox_sandbox::{ErrorKind, Result, Sandbox, SandboxState, Settings, Store, format_size};
 
-use crate::arguments::{Create, Format};
+use crate::arguments::{Create, Format, List};
+use crate::labels::Label;
 use crate::output::{self, Spinner};
 
-pub fn create(Create { name, ttl, start, environment }: Create) -> Result<()> {
+pub fn create(Create { name, ttl, idle_stop, label, start, environment }: Create) -> Result<()> {
     let ((mut options, timeout), defaults) = (start.options()?, environment.command(Vec::new())?);
     let mut settings = Settings::default();
     (settings.name, settings.ttl, settings.timeout) = (name, ttl, timeout);
     (settings.env, settings.workdir, settings.user) = (defaults.env, defaults.workdir, defaults.user);
+    (settings.idle_stop, settings.labels) = (idle_stop, label.into_iter().map(Label::entry).collect());
     let spinner = Spinner::follow(&mut options);
     let sandbox = Store::open()?.create(&options, &settings)?;
     drop(spinner);
@@ -20,19 +22,38 @@ pub fn fork(name: &str, count: usize) -> Result<()> {
     Store::open()?.sandbox(name)?.fork(count)?.iter().try_for_each(|fork| output::print(fork.name()))
 }
 
-pub fn list(format: Format) -> Result<()> {
-    let sandboxes: Vec<_> = Store::open()?.sandboxes()?.iter().map(Sandbox::info).collect();
+pub fn for_each(names: &[String], work: fn(&Sandbox) -> Result<()>) -> Result<u8> {
+    let store = Store::open()?;
+    Ok(crate::for_each(names, |name| work(&store.sandbox(name)?)))
+}
+
+pub fn state_name(state: SandboxState) -> &'static str {
+    match state {
+        SandboxState::Running => "running",
+        SandboxState::Stopped => "stopped",
+        SandboxState::Dead => "dead",
+        _ => "elsewhere",
+    }
+}
+
+pub fn list(List { quiet, label, format }: &List) -> Result<()> {
+    let mut sandboxes = Store::open()?.sandboxes()?;
+    sandboxes.retain(|sandbox| label.iter().all(|label| label.is_in(&sandbox.labels())));
+    if *quiet {
+        return sandboxes.iter().try_for_each(|sandbox| output::print(sandbox.name()));
+    }
+    let sandboxes: Vec<_> = sandboxes.iter().map(Sandbox::info).collect();
     if format.json {
         return output::print_json(&sandboxes);
     }
     let rows = sandboxes.into_iter().map(|info| {
-        let (state, note) = match info.state {
-            SandboxState::Running => ("running", String::new()),
-            SandboxState::Dead => ("dead", info.reason.unwrap_or_default()),
-            _ => ("elsewhere", format!("on {}", info.host)),
+        let note = match info.state {
+            SandboxState::Elsewhere => format!("on {}", info.host),
+            SandboxState::Stopped if info.idle_stop.is_some() => "starts when it is needed".into(),
+            _ => info.reason.unwrap_or_default(),
         };
         let (cpus, memory) = (info.cpus.to_string(), format_size(info.memory_bytes));
-        [info.name, state.into(), info.image, cpus, memory, output::age(info.created_at), note]
+        [info.name, state_name(info.state).into(), info.image, cpus, memory, output::age(info.created_at), note]
     });
     output::print_table(["NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "AGE", ""], rows)
 }
