@@ -129,6 +129,20 @@ pub fn proportional_set_size(process: Pid) -> Result<u64> {
     Ok(numbers(&rollup, "Pss:").sum::<u64>() << 10)
 }
 
+/// In bytes, with the pages that other processes share.
+pub struct ResidentSet {
+    pub now: u64,
+    pub peak: u64,
+}
+
+pub fn resident_set(process: u32) -> Result<ResidentSet> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).to("read a process's memory use")?;
+    let bytes = |label| numbers(&status, label).next().map(|kib| kib << 10);
+    let (now, peak) =
+        bytes("VmRSS:").zip(bytes("VmHWM:")).ok_or_else(|| failure("a measured process has ended", ""))?;
+    Ok(ResidentSet { now, peak })
+}
+
 /// Whether `process` has a thread for a vCPU, as both monitors name them.
 pub fn runs_a_guest(process: Pid) -> bool {
     let mut threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();

@@ -31,8 +31,8 @@ pub struct Arguments {
     #[arg(short = 'n', long, default_value = "20", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
     /// Measure these rows: restore, python, cold, saved, git, imports, large, pytest, snapshot, stdout, stdin, image,
-    /// scratch, clones, exec, save, fork, policy, download, pool (the default ones), chain, sweep, burst, evicted,
-    /// workspace, or all
+    /// scratch, clones, clones-python, freed, deleted, exec, wake, save, fork, policy, download, pool (the default
+    /// ones), chain, sweep, burst, evicted, workspace, build, commit, mount, fleet, or all
     #[arg(long, value_name = "ROW,...", value_delimiter = ',')]
     only: Vec<String>,
     /// Compare with this Firecracker binary

@@ -43,6 +43,11 @@ pub fn command<'a>(bench_store: &BenchStore, arguments: &[&str]) -> Result<Ready
     call(bench_store, &words(arguments), &Workload::default())
 }
 
+/// The same, with all of its output kept.
+pub fn listing<'a>(bench_store: &BenchStore, arguments: &[&str]) -> Result<Ready<'a>> {
+    call(bench_store, &words(arguments), &Workload { keeps_output: true, ..Workload::default() })
+}
+
 fn call<'a>(bench_store: &BenchStore, arguments: &[OsString], workload: &Workload) -> Result<Ready<'a>> {
     let what = format!("`cinderbox {}`", arguments.join(" ".as_ref()).display());
     let (caller, streams) = Caller::new(workload)?;

@@ -90,6 +90,15 @@ impl Session {
         family::check_interrupt()
     }
 
+    /// Leaves all guests alone.
+    pub fn idle(&self, seconds: usize) -> Result<()> {
+        for second in 0..seconds {
+            self.step("idle, second", second, seconds)?;
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        Ok(())
+    }
+
     /// How many samples the rows get that take hundreds of milliseconds each.
     pub fn few_samples(&self) -> usize {
         self.samples.div_ceil(5).max(MIN_SAMPLES).min(self.samples)

@@ -147,6 +147,11 @@ impl<'a> Machine<'a> {
         let _ = self.child.as_mut().map(Child::kill);
     }
 
+    pub fn kill_and_wait(&mut self) {
+        self.kill();
+        let _ = self.child.as_mut().map(Child::wait);
+    }
+
     pub fn explain(&self, problem: impl std::fmt::Display) -> Error {
         let log = fs::read(self.folder.join(LOG)).unwrap_or_default();
         let tail = printable(&log[log.len().saturating_sub(2000)..]);
@@ -174,8 +179,7 @@ impl<'a> Machine<'a> {
 
 impl Drop for Machine<'_> {
     fn drop(&mut self) {
-        self.kill();
-        let _ = self.child.as_mut().map(Child::wait);
+        self.kill_and_wait();
         let _ = fs::remove_dir_all(&self.folder);
     }
 }

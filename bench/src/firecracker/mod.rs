@@ -131,10 +131,10 @@ impl Firecracker {
         self.machine(|folder| copy_sparse(&self.snapshot(start).join(SCRATCH), &folder.join(SCRATCH)))
     }
 
-    /// Restores the template into a [vacant](Self::vacant) machine, runs `true` there, and leaves it running.
-    pub fn revive(&self, bench_store: &BenchStore, machine: &mut Machine<'_>) -> Result<()> {
+    /// Restores the template into a [vacant](Self::vacant) machine, runs `workload` there, and leaves it running.
+    pub fn revive(&self, bench_store: &BenchStore, machine: &mut Machine<'_>, workload: &Workload) -> Result<()> {
         self.restore(machine, &Start::Restored)?;
-        Client::new(&Workload::nothing())?.run(bench_store, machine).map(drop)
+        Client::new(workload)?.run(bench_store, machine).map(drop)
     }
 
     /// Returns the phases, with their ends.

@@ -7,6 +7,7 @@ use cinderbox_sandbox::{Options, Result, Sandbox, Settings};
 
 use crate::preparation::Step;
 use crate::session::Session;
+use crate::workload::MEMORY_MIB;
 
 /// Ends the sandboxes of a benchmark that was killed outright.
 pub const TIME_TO_LIVE: Duration = Duration::from_secs(3600);
@@ -20,7 +21,18 @@ impl Guest {
     }
 
     pub fn create(session: &Session, memory_mib: u64, cold: bool) -> Result<Self> {
-        let (mut options, mut settings) = (Options::default(), Settings::default());
+        Self::with(session, memory_mib, cold, Settings::default())
+    }
+
+    /// The standard machine, with `--idle-stop`.
+    pub fn stopping_after(session: &Session, idleness: Duration) -> Result<Self> {
+        let mut settings = Settings::default();
+        settings.idle_stop = Some(idleness);
+        Self::with(session, MEMORY_MIB, false, settings)
+    }
+
+    fn with(session: &Session, memory_mib: u64, cold: bool, mut settings: Settings) -> Result<Self> {
+        let mut options = Options::default();
         (options.memory, options.cold, settings.ttl) = (Some(memory_mib << 20), cold, Some(TIME_TO_LIVE));
         session.bench_store.store.create(&options, &settings).map(Self)
     }

@@ -6,9 +6,11 @@ mod guest;
 mod images;
 mod network;
 mod pool;
+mod reclaim;
 mod runs;
 mod saved;
 mod saves;
+mod stopped;
 mod workspace;
 
 use cinderbox_sandbox::{Error, ErrorKind, Result};
@@ -19,8 +21,8 @@ use crate::results::Row;
 use crate::session::Session;
 
 const DEFAULT: &str = "restore python cold saved git imports large pytest snapshot stdout stdin image scratch \
-    clones exec save fork policy download pool";
-const OPTIONAL: &str = "chain sweep burst evicted workspace build commit mount";
+    clones clones-python freed deleted exec wake save fork policy download pool";
+const OPTIONAL: &str = "chain sweep burst evicted workspace build commit mount fleet";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
 pub fn select(arguments: &Arguments) -> Result<Vec<&'static str>> {
@@ -57,7 +59,12 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "burst" => runs::burst(session),
         "evicted" => runs::evicted(session, notes),
         "exec" => runs::exec(session),
-        "clones" => clones::measure(session),
+        "wake" => stopped::wake(session),
+        "fleet" => stopped::fleet(session),
+        "clones" => clones::after_true(session),
+        "clones-python" => clones::after_imports(session),
+        "freed" => reclaim::memory(session),
+        "deleted" => reclaim::blocks(session),
         "snapshot" => saves::first(session),
         "save" => saves::small(session),
         "fork" => saves::fork(session),

@@ -42,7 +42,7 @@ fn in_running_guests(session: &Session, argv: &[&str]) -> Result<[Series; 2]> {
     let (bench_store, ours) = (&session.bench_store, Guest::restored(session, MEMORY_MIB)?);
     let mut theirs = None;
     if let Some(firecracker) = &session.firecracker {
-        firecracker.revive(bench_store, theirs.insert(firecracker.vacant(&Start::Restored)?))?;
+        firecracker.revive(bench_store, theirs.insert(firecracker.vacant(&Start::Restored)?), &Workload::nothing())?;
     }
     let (mut times, rounds) = ([Vec::new(), Vec::new()], WARM_UPS + session.samples);
     for round in 0..rounds {
