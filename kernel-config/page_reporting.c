@@ -28,7 +28,7 @@
 /* The allocator is locked while this many pages are looked at and released. */
 #define PAGES_PER_LOCK 8192
 
-enum action { LIST_BLOCKS = 1, LIST_PAGES, RELEASE };
+enum action { LIST_BLOCKS = 1, LIST_PAGES, RELEASE, SLEEP };
 
 /* Its address goes to the port, and the monitor has answered when that write returns. */
 struct message {
@@ -189,10 +189,12 @@ static void tick(struct work_struct *work)
 	}
 	release(is_idle);
 	/* Dirty pages can go once they are written. With none, there is no timer until something happens. */
-	if (is_idle && !global_node_page_state(NR_FILE_DIRTY))
+	if (is_idle && !global_node_page_state(NR_FILE_DIRTY)) {
 		WRITE_ONCE(is_due, false);
-	else
+		send(&mail.freed, SLEEP);
+	} else {
 		schedule_delayed_work(&timer, PERIOD);
+	}
 	mutex_unlock(&turn);
 }
 

@@ -1,6 +1,7 @@
 //! Routes a vCPU's port and memory accesses to the devices. Where there is none, reads give all ones.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::control::Event;
 use crate::layout::{SERIAL_PORTS, Slot};
@@ -15,6 +16,8 @@ const RESET: (u16, &[u8]) = (0x64, &[0xfe]);
 pub struct Bus {
     pub serial: Mutex<Serial>,
     pub reclaimer: Mutex<Reclaimer>,
+    /// The guest is about to sleep. The event loop looks at this after the next turn of any device.
+    pub is_drowsy: AtomicBool,
     /// In the order of their slots. The slots after them are empty.
     pub transports: Vec<Transport>,
 }
@@ -39,7 +42,10 @@ impl Bus {
         if let (Some(register), &[byte]) = (serial_register(port), data) {
             lock(&self.serial).write(register, byte);
         } else if let (reclaim::PORT, Ok(address)) = (port, data.try_into()) {
-            lock(&self.reclaimer).serve(u32::from_le_bytes(address));
+            if lock(&self.reclaimer).serve(u32::from_le_bytes(address)) {
+                self.is_drowsy.store(true, Ordering::SeqCst);
+                let _ = self.transport(Slot::Image).doorbell().write(1);
+            }
         } else if (port, data) == RESET {
             self.end(&Event::Reset);
         }

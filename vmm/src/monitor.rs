@@ -4,6 +4,7 @@ use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
 
 use cinderbox_snapshot::{PAGE, scratch};
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
@@ -126,6 +127,9 @@ impl MutEventSubscriber for Monitor {
             }
             index => self.machine.serve(Slot::with_index(index.into()).expect("it is a doorbell's number")),
         };
+        if self.machine.bus.is_drowsy.swap(false, Ordering::SeqCst) {
+            self.machine.share_unchanged(&self.vcpus.pause());
+        }
         if let Err(error) = result {
             self.machine.bus.end(&Event::Failed(error));
         }

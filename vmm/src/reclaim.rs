@@ -15,11 +15,12 @@ use zerocopy::IntoBytes;
 
 use crate::pagemap::{Backing, Pagemap};
 
-/// The guest writes the address of a [`Message`] here.
+/// The guest writes the address of a message here.
 pub const PORT: u16 = 0x520;
 const LIST_BLOCKS: u32 = 1;
 const LIST_PAGES: u32 = 2;
 const RELEASE: u32 = 3;
+const SLEEP: u32 = 4;
 const MAX_RUNS: usize = 254;
 /// The most pages that one message lists or releases, so that it holds no pause up.
 const WINDOW: u64 = 128 * HUGE_PAGES;
@@ -47,11 +48,11 @@ impl Reclaimer {
         Self { guest, pagemap, stored, released: BTreeSet::new(), split: BTreeSet::new() }
     }
 
-    /// Acts on the message at `address`. One that makes no sense is ignored.
-    pub fn serve(&mut self, address: u32) {
+    /// Acts on the message at `address`, unless it makes no sense. Says whether the guest is about to sleep.
+    pub fn serve(&mut self, address: u32) -> bool {
         let (address, mut message): (_, Message) = (GuestAddress(address.into()), [[0; 2]; _]);
         if self.guest.read_slice(message.as_mut_bytes(), address).is_err() {
-            return;
+            return false;
         }
         let ([action, count], [from, _]) = (message[0], message[1]);
         if action == RELEASE {
@@ -68,6 +69,7 @@ impl Reclaimer {
             message[2..].iter_mut().zip(&runs).for_each(|(to, run)| *to = [run.start, run.end - run.start].map(low));
             let _ = self.guest.write_slice(message[..2 + runs.len()].as_bytes(), address);
         }
+        action == SLEEP
     }
 
     /// The pages that a save can leave out, given the `changed` ones. Both are in order.

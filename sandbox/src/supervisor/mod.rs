@@ -69,6 +69,8 @@ pub fn main() -> ! {
     if unsafe { libc::fork() } != 0 {
         std::process::exit(0);
     }
+    // SAFETY: this only tunes the allocator. An arena for each thread would be a fifth of an idle supervisor's memory.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir("/");
     // The usual soft limit is too low for a sandbox's commands and connections.

@@ -56,6 +56,7 @@ pub struct State {
     connect_failure: Option<(Instant, Error)>,
     /// Set when the process is about to be reaped. From then on its id may be someone else's.
     final_usage: Option<Usage>,
+    is_reaped: bool,
     /// From just before it was killed. On a busy host, taking a large guest apart takes seconds.
     usage_at_end: Option<Usage>,
     /// How many watched connections are open, and when the last one closed.
@@ -185,10 +186,10 @@ impl Monitor {
         self.shared.end(reason)
     }
 
-    /// Kills the monitor, and waits until it maps no file any more.
+    /// Kills the monitor, and waits until nothing is left of it.
     pub fn kill_and_wait(&self) {
         self.shared.kill(&lock(&self.shared.state));
-        drop(self.shared.wait_for(self.limits().timeout, |state| state.final_usage.is_some()));
+        drop(self.shared.wait_for(self.limits().timeout, |state| state.is_reaped));
     }
 
     pub fn ending(&self) -> Option<Error> {
@@ -325,6 +326,7 @@ impl Shared {
         let (signal, usage) = wait_for_exit(self.pid);
         lock(&self.state).final_usage = Some(usage);
         let _ = rustix::process::waitpid(Some(self.pid), rustix::process::WaitOptions::empty());
+        lock(&self.state).is_reaped = true;
         self.end(match (signal, self.limits.cpu_time) {
             // The kernel's two ways of counting differ by a little.
             (libc::SIGKILL, Some(limit)) if self.limits.cpu_spent + usage.cpu + Duration::from_millis(2) >= limit => {

@@ -140,7 +140,12 @@ impl Machine {
 
         let pagemap = Arc::new(pagemap);
         let reclaimer = Reclaimer::new(memory.guest().clone(), Arc::clone(&pagemap), base.table(Space::Memory).clone());
-        let bus = Box::leak(Box::new(Bus { serial: serial.into(), reclaimer: Mutex::new(reclaimer), transports }));
+        let bus = Box::leak(Box::new(Bus {
+            serial: serial.into(),
+            reclaimer: Mutex::new(reclaimer),
+            is_drowsy: false.into(),
+            transports,
+        }));
         new_mounts.for_each(|index| bus.transport(Slot::Mount(index)).announce_new_config());
         let (vcpus, paused) = Vcpus::spawn(vcpus, bus)?;
         Ok((

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 
 use cinderbox_snapshot::changes::{SHORTEST_GAP, Sender};
 use cinderbox_snapshot::machine::{self as saved, DEVICE_LAYOUT};
-use cinderbox_snapshot::{Contents, Space};
+use cinderbox_snapshot::{Contents, Space, byte_len};
 
 use super::{Machine, next_file};
 use crate::control::Base;
@@ -22,6 +22,8 @@ use crate::virtio::{Scratch, Transport};
 const WORTH_COPYING_AHEAD: u64 = 4096;
 /// The most pages that are copied ahead between two turns of the devices.
 const TURN: u64 = 64;
+/// The most pages that are compared as the guest falls asleep. One with more has little to gain.
+const MAX_COMPARED: usize = 4096;
 
 type Stream = Sender<BufWriter<File>>;
 
@@ -77,6 +79,21 @@ impl Machine {
     pub fn share(&self, pages: Range<u64>, paused: &Paused<'_>) -> Result<()> {
         lock(&self.bus.reclaimer).keep(pages.clone());
         self.memory.share(pages, &self.base, paused).host("map the snapshot's memory")
+    }
+
+    /// Drops the guest's own copies of the pages that still equal the base. A lock that was taken and released is
+    /// enough to make one, and so is the CPU's walk through a page table. They are a quarter of what an idle clone has.
+    pub fn share_unchanged(&self, paused: &Paused<'_>) {
+        let pieces = self.changed_pages().unwrap_or_default().into_iter();
+        let stored = pieces.flat_map(|run| self.base.table(Space::Memory).pieces(run)).filter(|it| it.source.is_some());
+        let mut original = vec![0; byte_len(1)];
+        for page in stored.flat_map(|piece| piece.pages).take(MAX_COMPARED).filter(|page| !self.memory.is_copy(*page)) {
+            let is_read = self.base.read(Space::Memory, page, &mut original).is_ok();
+            if is_read && self.memory.bytes(page..page + 1, paused) == original {
+                lock(&self.bus.reclaimer).keep(page..page + 1);
+                let _ = self.memory.discard(page..page + 1);
+            }
+        }
     }
 
     /// The state of everything but memory and disk. Devices finish each request within a turn, so none is in flight.

@@ -84,6 +84,11 @@ impl Memory {
         }
     }
 
+    /// Whether something other than the base lies beneath `page`.
+    pub fn is_copy(&self, page: u64) -> bool {
+        self.copies.iter().any(|pages| pages.contains(&page))
+    }
+
     /// Drops the private copies of `pages`, which then read as their mapping does.
     pub fn discard(&self, pages: Range<u64>) -> Result<()> {
         self.advise(pages, Advice::LinuxDontNeed).host("release saved memory")
