@@ -9,12 +9,13 @@ use cinderbox_vmm::control;
 use cinderbox_vmm::jail::Layers;
 use minicbor::{Decode, Encode};
 
-use super::wire::{Answer, HostId, Note, Plan, Record, Request, Status, Terms};
+use super::wire::{Answer, Expiry, HostId, Note, Plan, Record, Request, Status, Stopped, Terms, Used};
 use crate::agent::Notice;
 use crate::audit::{Invocation, Outcome, Text};
 use crate::base::{Error, ErrorKind};
+use crate::network::Totals;
 use crate::types::policy::ProxySettings;
-use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, NetworkDenial, Port, Report, Secret};
+use crate::types::{Applied, Ending, Grants, GrantsInfo, Limits, NetworkDenial, Port, Report, Secret, Update, Usage};
 use crate::workspace::GitEnvironment;
 
 /// One value to a line: a label, and the bytes in hexadecimal.
@@ -191,6 +192,34 @@ fn requests_are_as_recorded() {
     check("request-allow", Request::Allow(grants().allow));
     check("request-notice", Request::Notice(6));
     check("request-denials", Request::Denials(seconds(1)));
+}
+
+#[test]
+fn what_a_stopped_sandbox_stores_is_as_recorded() {
+    let Grants { allow, secrets, ports, .. } = grants();
+    let (host, network) =
+        (Usage { cpu: seconds(1), peak_memory_bytes: 2 }, Totals { connections: 3, sent: 4, received: 5 });
+    let stopped = Stopped {
+        is_idle: true,
+        expiry: Expiry { at: Some(seconds(1 << 31)), save_as: Some("name".into()), stop_after: Some(seconds(6)) },
+        used: Used { host, network, commands: 7 },
+        allow: allow.clone(),
+        secrets: secrets.iter().map(Secret::without_value).collect(),
+        ports: ports.clone(),
+        audit_id: Some("id".into()),
+        time_limits: vec![(8, seconds(9))],
+    };
+    check("stopped", stopped);
+    let labels = Some([("key".into(), "value".into())].into());
+    check("terms-labelled", Terms { labels, idle_stop: Some(seconds(1)), ..Terms::default() });
+    check("status-measured", Status { network: Some(network), memory: Some((2, 1)), ..Status::default() });
+    let update =
+        Update { disallow: allow[..1].into(), allow, publish: ports, unpublish: Vec::new(), ttl: Some(seconds(1)) };
+    check(
+        "requests-of-stopping",
+        vec![Request::Stop, Request::Start, Request::StopAfter(seconds(1)), Request::Update(update)],
+    );
+    check("error-kind-stopped", ErrorKind::Stopped);
 }
 
 #[test]

@@ -30,6 +30,16 @@ fn compaction_leaves_the_largest_layer_shared() {
 }
 
 #[test]
+fn a_large_layer_goes_once_little_of_it_is_in_use() {
+    let folder = Folder::new();
+    let base = folder.save(&Contents::default(), &[(Space::Memory, 0, vec![1; 5000])]);
+    let [half, most] = [2500, 4900].map(|freed| folder.save(&base, &[(Space::Memory, 100, vec![0; freed])]));
+    assert_eq!([base.has_waste(), half.has_waste(), most.has_waste()], [false, false, true]);
+    let compacted = most.compact(Caps::SAVED, folder.writer()).unwrap();
+    assert_eq!((stored_pages(&compacted), all_fills(&compacted)), (vec![100], all_fills(&most)));
+}
+
+#[test]
 fn the_gaps_that_compaction_closes_in_a_disk_stay_holes_when_copied_again() {
     let folder = Folder::new();
     let contents = folder.save(&Contents::default(), &[0, 2000, 4000].map(|start| (Space::Disk, start, vec![1])));

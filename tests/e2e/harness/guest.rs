@@ -79,6 +79,17 @@ impl<'a> Guest<'a> {
         rustix::process::kill_process(self.pid(role), signal).unwrap();
     }
 
+    /// Runs a command of cinderbox that takes its name, and then `options`.
+    pub fn call(&self, command: &str, options: &[&str]) -> Call {
+        self.home.cinderbox(&[&[command, &self.name], options].concat())
+    }
+
+    /// A field of its `stats`.
+    #[track_caller]
+    pub fn stat(&self, field: &str) -> f64 {
+        self.home.json(&["stats", &self.name])[0][field].as_f64().unwrap()
+    }
+
     /// Returns the reason.
     #[track_caller]
     pub fn wait_until_dead(&self) -> String {

@@ -28,7 +28,10 @@ pub fn isolated(body: impl FnOnce(&Resolver)) {
     let script = r#"for file in resolv.conf hosts; do mount --bind "$0/$file" /etc/$file; done; exec "$@""#;
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--mount", "--net", "sh", "-ec", script]).arg(scratch.root());
-    command.arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]).env(INSIDE, "1");
+    command
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", &test, "--include-ignored", "--nocapture"])
+        .env(INSIDE, "1");
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy")) {
         command.env_remove(name);
     }

@@ -77,6 +77,11 @@ struct Request {
 
 impl Request {
     fn any(input: &mut Input<'_>) -> Self {
+        if input.one_in(6) {
+            let (sector, count) = (input.below(SIZE / 512) as u64, input.below(SIZE / 512) as u64);
+            let data = [input.mostly(sector), input.mostly(count)].map(u64::to_le_bytes).concat();
+            return Self { kind: VIRTIO_BLK_T_DISCARD, sector: input.number(), data };
+        }
         let kind =
             input.pick(&[VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_FLUSH]);
         let sector = input.below(SIZE / 512 + 2) as u64;
@@ -85,7 +90,8 @@ impl Request {
     }
 
     fn offer<D: Disk>(&self, driver: &mut Driver<Block<D>>, input: &mut Input<'_>) {
-        let (data, room) = if self.kind == VIRTIO_BLK_T_OUT { (&self.data[..], 0) } else { (&[][..], self.data.len()) };
+        let is_output = matches!(self.kind, VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD);
+        let (data, room) = if is_output { (&self.data[..], 0) } else { (&[][..], self.data.len()) };
         let readable = [[self.kind.into(), self.sector].map(u64::to_le_bytes).as_flattened(), data].concat();
         let parts = [rings::split(&readable, input), rings::room(room + 1, input)].concat();
         if input.one_in(2) { driver.add_indirect(0, &parts) } else { driver.add(0, &parts) }
@@ -93,6 +99,9 @@ impl Request {
 
     /// The data and the status that must come back.
     fn apply(&self, model: &mut [u8], writable: bool) -> (Vec<u8>, u32) {
+        if self.kind == VIRTIO_BLK_T_DISCARD && writable {
+            return (Vec::new(), self.discard(model));
+        }
         let start = usize::try_from(self.sector).unwrap().saturating_mul(512);
         let place = model.get_mut(start..start.saturating_add(self.data.len()));
         match (self.kind, place.filter(|place| place.len().is_multiple_of(512))) {
@@ -104,6 +113,19 @@ impl Request {
             (VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT, _) => (Vec::new(), VIRTIO_BLK_S_IOERR),
             (VIRTIO_BLK_T_FLUSH, _) => (Vec::new(), VIRTIO_BLK_S_OK),
             _ => (Vec::new(), VIRTIO_BLK_S_UNSUPP),
+        }
+    }
+
+    fn discard(&self, model: &mut [u8]) -> u32 {
+        let Ok(segment) = <[u8; 16]>::try_from(&self.data[..]) else { return VIRTIO_BLK_S_IOERR };
+        let [sector, rest]: [usize; 2] = zerocopy::transmute!(segment);
+        match sector.saturating_add(rest) {
+            _ if rest >> 32 != 0 => VIRTIO_BLK_S_UNSUPP,
+            end if end > SIZE / 512 => VIRTIO_BLK_S_IOERR,
+            end => {
+                (sector.div_ceil(8)..end / 8).for_each(|block| model[block << 12..][..1 << 12].fill(0));
+                VIRTIO_BLK_S_OK
+            }
         }
     }
 }

@@ -81,3 +81,8 @@ fn a_guests_bundle_is_refused_or_gets_a_plain_header() {
 fn an_upload_yields_the_same_files_however_it_is_cut() {
     holds(cinderbox_hostile::multipart, 3000);
 }
+
+#[test]
+fn a_guest_releases_only_its_own_pages_and_only_those_that_it_names() {
+    holds(cinderbox_hostile::reclaim, 200);
+}

@@ -1,7 +1,7 @@
 //! The block device's requests.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use cinderbox_snapshot::Contents;
 use cinderbox_vmm::virtio::{Block, Disk, Image, Scratch, Violation};
@@ -55,6 +55,31 @@ impl<D: Disk> Driver<Block<D>> {
     pub fn write(&mut self, sector: u64, bytes: &[u8], segment: usize) -> Result<(), u32> {
         self.request(VIRTIO_BLK_T_OUT, sector, &bytes.chunks(segment).map(Readable).collect::<Vec<_>>()).map(drop)
     }
+
+    pub fn discard(&mut self, sector: u64, count: u32, flags: u32) -> Result<(), u32> {
+        let segment = [sector, u64::from(count) | u64::from(flags) << 32].map(u64::to_le_bytes).concat();
+        self.request(VIRTIO_BLK_T_DISCARD, 0, &[Readable(&segment)]).map(drop)
+    }
+}
+
+#[test]
+fn a_discard_frees_the_hosts_blocks_and_must_lie_inside_a_writable_disk() {
+    let file = tempfile::tempfile().unwrap();
+    let mut driver = Driver::new(Block::new(Scratch::new(SIZE, Contents::default(), file.try_clone().unwrap())));
+    assert_eq!(driver.offered_features() >> VIRTIO_BLK_F_DISCARD & 1, 1);
+    assert_eq!([36, 40, 44].map(|at| driver.get(VIRTIO_MMIO_CONFIG + at)), [1 << 18, 1, 8]);
+    driver.write(0, &pattern(1, 4 << 20), 1 << 20).unwrap();
+    for (sector, count, flags, status) in [
+        (LAST_SECTOR, 2, 0, VIRTIO_BLK_S_IOERR),
+        (u64::MAX, 8, 0, VIRTIO_BLK_S_IOERR),
+        (0, 8192, 1, VIRTIO_BLK_S_UNSUPP),
+    ] {
+        assert_eq!(driver.discard(sector, count, flags), Err(status));
+    }
+    assert!(file.metadata().unwrap().blocks() >= 8192);
+    driver.discard(0, 8192, 0).unwrap();
+    assert!(file.metadata().unwrap().blocks() < 64);
+    assert_eq!(Driver::new(image(&[7; 4096]).0).discard(0, 8, 0), Err(VIRTIO_BLK_S_UNSUPP));
 }
 
 #[test]

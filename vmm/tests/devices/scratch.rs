@@ -1,6 +1,9 @@
 //! The scratch disk against a plain byte array, with saves and compactions between the requests.
 
-use cinderbox_snapshot::{Caps, Contents, LayerId, LayerWriter, Shape, Space, changes};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use cinderbox_snapshot::{Caps, Contents, LayerId, LayerWriter, Shape, Space, changes, scratch};
 use cinderbox_vmm::virtio::{Block, Scratch};
 use proptest::prelude::*;
 
@@ -15,6 +18,7 @@ const SHAPE: Shape = Shape { cpus: 1, memory: 0, disk: SECTORS as u64 * 512 };
 enum Step {
     Write(Span, u64),
     WriteZeros(Span),
+    Discard(Span),
     Read(Span),
     CopyAhead,
     FailedSave,
@@ -39,6 +43,7 @@ fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
         5 => (span(), any::<u64>()).prop_map(|(span, seed)| Step::Write(span, seed)),
         2 => span().prop_map(Step::WriteZeros),
+        2 => span().prop_map(Step::Discard),
         3 => span().prop_map(Step::Read),
         2 => prop::option::of(caps).prop_map(Step::Save),
         2 => Just(Step::CopyAhead),
@@ -46,8 +51,10 @@ fn any_step() -> impl Strategy<Value = Step> {
     ]
 }
 
-fn disk_over(base: &Contents) -> Scratch {
-    Scratch::new(SHAPE.disk, base.clone(), tempfile::tempfile().unwrap())
+/// Its private file is added to `files`.
+fn disk_over(base: &Contents, files: &mut Vec<File>) -> Scratch {
+    files.push(tempfile::tempfile().unwrap());
+    Scratch::new(SHAPE.disk, base.clone(), files[files.len() - 1].try_clone().unwrap()).recoverable(true)
 }
 
 fn send_over(base: &Contents, disk: &mut Scratch, writer: LayerWriter) -> Contents {
@@ -67,13 +74,22 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let mut writers = (0..).map(|id| LayerWriter::create(folder.path(), LayerId(id)).unwrap());
         let (mut model, mut base, mut saves) = (vec![0; SECTORS * 512], Contents::default(), Vec::new());
-        let mut driver = Driver::new(Block::new(disk_over(&base)));
+        let (mut files, mut is_discarded) = (Vec::new(), [false; SECTORS / 8]);
+        let mut driver = Driver::new(Block::new(disk_over(&base, &mut files)));
         for step in steps {
             match step {
                 Step::Write(Span { sector, len, segment }, _) | Step::WriteZeros(Span { sector, len, segment }) => {
                     let bytes = if let Step::Write(_, seed) = step { pattern(seed, len) } else { vec![0; len] };
                     driver.write(sector as u64, &bytes, segment).unwrap();
                     model[sector * 512..][..len].copy_from_slice(&bytes);
+                    is_discarded[sector / 8..(sector + len / 512).div_ceil(8)].fill(false);
+                }
+                Step::Discard(Span { sector, len, .. }) => {
+                    driver.discard(sector as u64, u32::try_from(len / 512).unwrap(), 0).unwrap();
+                    for block in sector.div_ceil(8)..(sector + len / 512) / 8 {
+                        model[block * 4096..][..4096].fill(0);
+                        is_discarded[block] = true;
+                    }
                 }
                 Step::Read(Span { sector, len, segment }) => {
                     prop_assert!(driver.read(sector as u64, len, segment).unwrap() == model[sector * 512..][..len]);
@@ -89,12 +105,20 @@ proptest! {
                     if let Some(caps) = caps {
                         base = base.compact(caps, writers.next().unwrap()).unwrap();
                     }
-                    driver.device.disk = disk_over(&base);
+                    driver.device.disk = disk_over(&base, &mut files);
                     saves.push((base.clone(), model.clone()));
                 }
             }
         }
         prop_assert!(driver.read(0, model.len(), 5000).unwrap() == model);
+        // As after a crash, with the last save or without any.
+        for base in [saves.last().map(|(saved, _)| saved.clone()).unwrap_or_default(), Contents::default()] {
+            let files = files.iter().map(|file| File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap());
+            let mut found = vec![0; model.len()];
+            scratch::overlay(SHAPE, &base, files.collect()).unwrap().read(Space::Disk, 0, &mut found).unwrap();
+            let mut blocks = found.chunks(4096).zip(model.chunks(4096)).zip(is_discarded);
+            prop_assert!(blocks.all(|((found, expected), is_discarded)| is_discarded || found == expected));
+        }
         for (saved, expected) in saves {
             saved.read(Space::Disk, 0, &mut model).unwrap();
             prop_assert!(model == expected, "a save changed after it was made");
