@@ -10,10 +10,13 @@ use cinderbox_rootfs::source::MAX_SETTINGS;
 use cinderbox_snapshot::Image;
 
 use super::Sandbox;
-use crate::base::{Error, ErrorKind, Result, path_from_bytes};
+use crate::base::{Error, ErrorKind, Result, path_from_bytes, to_bytes};
+use crate::network::egress::Egress;
+use crate::network::variables;
+use crate::store::Store;
 use crate::supervisor::wire::Terms;
-use crate::types::SET_USER;
 use crate::types::policy::{holds_placeholder, keeping_placeholders};
+use crate::types::{Grants, SET_USER};
 
 impl Sandbox {
     /// Its image's settings with its own on top, and the names of all the variables. Those of its image may have come
@@ -23,12 +26,24 @@ impl Sandbox {
     }
 }
 
+/// Gives commands the variables for the secrets of `grants`, in place of those for the earlier ones, which come first.
+pub fn replace_secrets(store: &Store, terms: &mut Terms, grants: &Grants) -> Result<()> {
+    let mut env = if grants.secrets.is_empty() { Vec::new() } else { variables(&Egress::new(store, grants)?) };
+    env.extend(variables_of(terms).into_iter().skip_while(is_granted));
+    terms.env = keeping_placeholders(&env).map(|(name, value)| (to_bytes(name), to_bytes(value))).collect();
+    Ok(())
+}
+
+fn variables_of(terms: &Terms) -> Vec<(OsString, OsString)> {
+    terms.env.iter().map(|(name, value)| (path_from_bytes(name).into(), path_from_bytes(value).into())).collect()
+}
+
+fn is_granted((name, value): &(OsString, OsString)) -> bool {
+    holds_placeholder(value) || value == TRUST_BUNDLE && TRUST_VARIABLES.iter().any(|known| name == known)
+}
+
 fn merge(image: &Image, terms: &Terms) -> Result<(Image, Vec<String>)> {
-    let own: Vec<(OsString, OsString)> =
-        terms.env.iter().map(|(name, value)| (path_from_bytes(name).into(), path_from_bytes(value).into())).collect();
-    let is_granted = |(name, value): &&(OsString, OsString)| {
-        holds_placeholder(value) || value == TRUST_BUNDLE && TRUST_VARIABLES.iter().any(|known| name == known)
-    };
+    let own = variables_of(terms);
     let own = last_of_each(keeping_placeholders(&own).filter(|variable| !is_granted(variable)), |it| it.0.as_bytes());
 
     let mut entries = Vec::new();

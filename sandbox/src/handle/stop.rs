@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::remote::{Remote, SUPERVISOR_TIMEOUT};
-use super::{Sandbox, spawn};
+use super::{Sandbox, defaults, spawn};
+use crate::audit::Log;
 use crate::base::{Context, Error, ErrorKind, Result, to_bytes};
 use crate::store::Store;
 use crate::supervisor::folder::Folder;
@@ -39,8 +40,8 @@ impl Sandbox {
     }
 
     /// Like [`start`](Self::start), but a sandbox that has no supervisor gets the grants and limits of `options` in place
-    /// of its own: `grants` but for the workspace, `pids`, `cpu_time`, `strict_jail` and `start_timeout`. The handle that
-    /// is returned knows them.
+    /// of its own: `grants` but for the workspace, `pids`, `cpu_time`, `strict_jail`, `start_timeout`, and `audit` if that
+    /// is set. The handle that is returned knows them, and its commands get the new secrets' variables.
     pub fn start_with(&self, options: &Options) -> Result<Self> {
         start(&self.store, &self.remote, Some(options))?;
         self.store.sandbox(self.name())
@@ -103,6 +104,10 @@ fn resume(store: &Store, Remote { name, folder, .. }: &Remote, options: Option<&
         None => grants_from_env(folder, &record)?,
         Some(options) => {
             record.terms.limits = Limits { wait_for_space: record.terms.limits.wait_for_space, ..options.limits() };
+            if let Some(path) = &options.audit {
+                record.terms.audit = Some(to_bytes(Log::open(path, None, Some(name))?.path()));
+            }
+            defaults::replace_secrets(store, &mut record.terms, &options.grants)?;
             Grants { workspace: Stopped::default().grants(&record).workspace, ..options.grants.clone() }
         }
     };
