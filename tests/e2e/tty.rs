@@ -66,3 +66,31 @@ fn the_terminal_is_restored_on_every_ending() {
 fn a_command_gets_a_terminal_even_if_its_caller_has_none() {
     assert_eq!(Home::shared().sh(&["-t"], "test -t 0; stty size; echo error >&2").ok(), "24 80\r\nerror\r\n");
 }
+
+#[test]
+fn a_shell_ends_with_its_input_even_if_its_caller_has_no_terminal() {
+    let home = Home::shared();
+    home.run(&["-it"], &["bash"]).input("(exit 3)\n").finish().exited(3);
+    home.run(&["-t"], &[]).finish().exited(0);
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn every_reader_of_a_terminal_sees_the_end_of_the_input() {
+    let home = Home::shared();
+    let guest = home.create(&[]);
+    for (argv, input, status, output) in [
+        (&["bash"][..], "", 0, "exit"),
+        (&["bash"], "sleep 1; echo $((6 * 7))\n", 0, "42\r\n"),
+        (&["bash"], "exit 3", 3, ""),
+        (&["bash"], "bash\nif true\n", 2, "unexpected end of file"),
+        (&["sh"], "exit 4", 4, ""),
+        (&["python3"], "print(6 * 7)", 0, "42\r\n"),
+        (&["sh", "-c", "stty -echo; wc -c; cat; cat"], "abc", 0, "3\r\n"),
+    ] {
+        let outcome = guest.exec(&["-it"], argv).input(input).finish();
+        assert!(outcome.exited(status).text().contains(output), "{outcome:?}");
+    }
+    // Without -i, any other program's terminal stays idle.
+    guest.exec(&["-t"], &["bash", "-c", "read -t 1 line"]).finish().exited(142);
+}

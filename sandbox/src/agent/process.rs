@@ -6,13 +6,13 @@ use std::net::Shutdown;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::{Failure, Reply, Request, Start};
 
 use super::denials::DenialListener;
 use super::execution::{Event, Execution};
+use super::input::{Input, only_prompts};
 use super::time_limit::TimeLimit;
-use super::{Connection, ExitCallback, Frame, TimedSocket, Transport, refusal};
+use super::{Connection, ExitCallback, Frame, Transport, refusal};
 use crate::base::{Error, ErrorKind, Result};
 use crate::types::{Ending, Phases, Port, Report, TerminalSize};
 
@@ -23,6 +23,8 @@ pub struct Process {
     /// The agent's name for it, or why it could not start.
     id: std::result::Result<u64, Report>,
     input: Option<Input>,
+    /// Dropped when a process with a terminal has ended, which tells its `Input`.
+    terminal: Option<Arc<()>>,
     time_limit: Option<TimeLimit>,
     asked: Instant,
     pub(crate) started: Instant,
@@ -37,12 +39,6 @@ pub struct Control {
     transport: Weak<dyn Transport>,
     exit_callback: Option<Weak<dyn ExitCallback>>,
     id: Option<u64>,
-}
-
-/// A process's standard input. Dropping it ends the input.
-pub struct Input {
-    socket: TimedSocket,
-    frame: Vec<u8>,
 }
 
 /// All that a command wrote, and how it ended.
@@ -63,10 +59,15 @@ impl Process {
         transport: Arc<dyn Transport>,
         mut connection: Connection,
         wake: Option<Request>,
-        start: Start,
+        mut start: Start,
         timeout: Option<Duration>,
     ) -> Result<Self> {
         let asked = Instant::now();
+        let terminal = start.terminal.map(|_| Arc::new(()));
+        // Nobody can type at this prompt, so it gets an input that has ended. Other programs keep an idle terminal,
+        // since a server may quit on Ctrl-D.
+        let is_unattended = terminal.is_some() && !start.stdin && only_prompts(&start.argv);
+        start.stdin |= is_unattended;
         let wants_input = start.stdin;
         if let Some(wake) = wake {
             connection.send(&[wake, Request::Start(start)])?;
@@ -86,8 +87,11 @@ impl Process {
             (Some(limit), Ok(id)) => Some(TimeLimit::start(limit, transport, *id, Arc::clone(&socket.socket))?),
             _ => None,
         };
-        let input = (wants_input && id.is_ok()).then(|| Input { socket, frame: Vec::new() });
-        Ok(Self { execution, id, input, time_limit, asked, started, ports: Vec::new() })
+        let mut input = (wants_input && id.is_ok()).then(|| Input::new(socket, terminal.as_ref().map(Arc::downgrade)));
+        if is_unattended {
+            drop(input.take());
+        }
+        Ok(Self { execution, id, input, terminal, time_limit, asked, started, ports: Vec::new() })
     }
 
     pub(crate) fn on_exit(&mut self, callback: Arc<dyn ExitCallback>) {
@@ -132,6 +136,7 @@ impl Process {
             Ok(id) => self.stream(id, stdout, stderr),
             Err(failed_start) => failed_start,
         };
+        self.terminal = None;
         report.phases = Phases { guest: self.started - self.asked, command: self.started.elapsed(), ..report.phases };
         self.execution.conclude(&mut report);
         report
@@ -254,36 +259,6 @@ impl Control {
             Frame::Reply(Reply::Done | Reply::Failed { .. }) => Ok(()),
             other => Err(connection.out_of_turn(other)),
         }
-    }
-}
-
-impl Write for Input {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let bytes = &bytes[..bytes.len().min(frame::MAX_PAYLOAD)];
-        // An empty frame would end the input.
-        if !bytes.is_empty() {
-            self.frame.clear();
-            self.frame.extend_from_slice(&frame::header(Kind::Stdin, bytes.len()));
-            self.frame.extend_from_slice(bytes);
-            self.socket.write_all(&self.frame)?;
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl fmt::Debug for Input {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Input").finish_non_exhaustive()
-    }
-}
-
-impl Drop for Input {
-    fn drop(&mut self) {
-        let _ = self.socket.write_all(&frame::header(Kind::Stdin, 0));
     }
 }
 
