@@ -73,7 +73,7 @@ impl Run {
             report = self.execute(sandbox, &command, &mut streams, interest)?;
         }
 
-        let status = match (report.ending, report.error()) {
+        let mut status = match (report.ending, report.error()) {
             (Ending::GuestCrash | Ending::GuestShutdown | Ending::CpuTimeLimit | Ending::Failure, Some(error)) => {
                 return Err(error.clone());
             }
@@ -83,6 +83,9 @@ impl Run {
             (_, Some(error)) => format!("exit status {}: {error}", report.status),
             (_, None) => format!("exit status {}", report.status),
         };
+        if report.oom_killed && report.ending != Ending::OutOfMemory {
+            status += "; a process was killed because the guest ran out of memory, and only the user can give it more";
+        }
         let [stdout, stderr] = streams.map(|stream| stream.into_text("to see them, send the output to a file"));
         let network = describe_denials(&sandbox.denials_since(began).unwrap_or_default());
         // Programs take all that follows the status of a quiet success for its output, so that gains no block.
