@@ -9,6 +9,7 @@ use std::time::Duration;
 use cinderbox_sandbox::{Command, CpuBaseline, Error, ErrorKind, Options, Result, units};
 use clap::{Args, Parser, Subcommand};
 
+use crate::habits::Lesson;
 use crate::labels::Label;
 use crate::{copy, env_file, images, policy, serve, snapshots, terminal};
 
@@ -43,7 +44,16 @@ pub enum Action {
     },
     /// List sandboxes
     #[command(alias = "ps", alias = "list")]
-    Ls(List),
+    Ls {
+        #[command(flatten)]
+        list: List,
+        /// Changes nothing: all are listed
+        #[arg(short, long)]
+        all: bool,
+        /// The same as --label
+        #[arg(short, long, value_name = "label=KEY[=VALUE]", value_parser = label_filter)]
+        filter: Vec<Label>,
+    },
     /// Describe a sandbox, as JSON
     Inspect {
         name: String,
@@ -86,6 +96,12 @@ pub enum Action {
     /// Pull, import, list, inspect, verify and remove images
     #[command(subcommand)]
     Image(images::Action),
+    /// The same as `image ls`
+    Images(Format),
+    /// The same as `image pull`
+    Pull(images::Pull),
+    /// The same as `image rm`
+    Rmi(images::Remove),
     /// Build an image from a Dockerfile
     Build(Box<crate::build::Arguments>),
     /// Make an image of a sandbox's files, variables, user and folder
@@ -200,6 +216,9 @@ pub struct Run {
     /// Pass the command to the image's entry point, as Docker does
     #[arg(long)]
     pub with_entrypoint: bool,
+    /// Changes nothing: the sandbox is always removed
+    #[arg(long)]
+    rm: bool,
     #[command(flatten)]
     pub transfers: crate::transfers::TransferFlags,
     #[command(flatten)]
@@ -224,19 +243,19 @@ pub struct Start {
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// vCPUs, from 1 to 32 [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    #[arg(long, value_name = "N", value_parser = cpus)]
     cpus: Option<u8>,
     /// Hold the CPU to x86-64-v2 or x86-64-v3, so that snapshots move between unlike hosts of one vendor
     #[arg(long, value_name = "LEVEL")]
     cpu_baseline: Option<CpuBaseline>,
     /// Memory [default: 512M]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    #[arg(short, long, value_name = "SIZE", value_parser = units::size)]
     memory: Option<u64>,
     /// Room for what the guest writes [default: 4G]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     disk: Option<u64>,
     /// The most processes and threads in the guest
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, alias = "pids-limit", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pids: Option<u32>,
     /// End the sandbox after this much CPU time on the host, with status 124
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
@@ -290,6 +309,24 @@ pub struct Process {
     /// Write how the command ended, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+}
+
+/// Docker takes a decimal number, so `2.0` is two.
+fn cpus(text: &str) -> std::result::Result<u8, Box<dyn std::error::Error + Send + Sync>> {
+    const FRACTION: &str =
+        "--cpus takes whole vCPUs: round up, as in --cpus 1, and cap their use with --cpu-time DURATION";
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let is_whole = fraction.bytes().all(|digit| digit == b'0');
+    match whole.parse() {
+        Ok(count @ 1..=32) if is_whole => Ok(count),
+        _ if !is_whole && text.parse::<f64>().is_ok() => Err(Lesson(FRACTION).into()),
+        _ => Err("write a number in 1..=32".into()),
+    }
+}
+
+fn label_filter(text: &str) -> std::result::Result<Label, Lesson> {
+    const OTHER: &str = "--filter takes only label=KEY[=VALUE]: for others, use --json and a tool such as jq";
+    text.strip_prefix("label=").map(Label::from).ok_or(Lesson(OTHER))
 }
 
 impl Start {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cinderbox_sandbox::{Error, ErrorKind, ImageInfo, ImageOptions, ImageSettings, Result, Store, format_size};
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::arguments::Format;
@@ -14,14 +14,7 @@ use crate::output;
 #[derive(Subcommand)]
 pub enum Action {
     /// Get an image from its registry, or refresh it
-    Pull {
-        /// [HOST[:PORT]/]NAME[:TAG][@DIGEST]
-        #[arg(value_name = "REF")]
-        reference: String,
-        /// Use no TLS; a registry on loopback does not need this
-        #[arg(long)]
-        plain_http: bool,
-    },
+    Pull(Pull),
     /// Store an OCI layout or archive, the output of `docker save`, a root tarball or a folder; - is standard input
     Import { path: PathBuf, name: String },
     /// List images, and the disk space that they use
@@ -40,10 +33,23 @@ pub enum Action {
         names: Vec<String>,
     },
     /// Remove images and their templates; sandboxes and snapshots stay whole
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
+    Rm(Remove),
+}
+
+#[derive(Args)]
+pub struct Pull {
+    /// [HOST[:PORT]/]NAME[:TAG][@DIGEST]
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Use no TLS; a registry on loopback does not need this
+    #[arg(long)]
+    plain_http: bool,
+}
+
+#[derive(Args)]
+pub struct Remove {
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
 }
 
 #[derive(serde::Serialize)]
@@ -57,7 +63,7 @@ struct Inspected {
 pub fn perform(action: Action) -> Result<u8> {
     let store = Store::open()?;
     match action {
-        Action::Pull { reference, plain_http } => store_one(|mut options| {
+        Action::Pull(Pull { reference, plain_http }) => store_one(|mut options| {
             options.plain_http = plain_http;
             store.pull_image(&reference, &options)
         })?,
@@ -74,7 +80,7 @@ pub fn perform(action: Action) -> Result<u8> {
             output::print_json(&Inspected { info: store.image(&name)?, settings: store.image_settings(&name)? })?;
         }
         Action::Verify { names } => return verify(&store, names),
-        Action::Rm { names } => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
+        Action::Rm(Remove { names }) => return Ok(crate::for_each(&names, |name| store.remove_image(name))),
     }
     Ok(0)
 }

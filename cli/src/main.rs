@@ -10,6 +10,7 @@ mod copy;
 mod doctor;
 mod emulate;
 mod env_file;
+mod habits;
 mod images;
 mod labels;
 mod manuals;
@@ -47,6 +48,7 @@ extern "C" fn main() -> libc::c_int {
         Ok(action) => perform(action),
         Err(_) if let Some(folder) = manuals::requested() => manuals::write(&folder).map(|()| 0),
         Err(error) => {
+            let error = habits::explain(error);
             run::report_bad_usage(&error);
             Ok(output::usage(&error))
         }
@@ -74,7 +76,10 @@ fn perform(action: Action) -> Result<u8> {
         Action::Diff(arguments) => workspace::diff(&arguments),
         Action::Apply(arguments) => workspace::apply(arguments),
         Action::Fork { name, count } => sandboxes::fork(&name, count).map(|()| 0),
-        Action::Ls(arguments) => sandboxes::list(&arguments).map(|()| 0),
+        Action::Ls { mut list, filter, .. } => {
+            list.label.extend(filter);
+            sandboxes::list(&list).map(|()| 0)
+        }
         Action::Stats(arguments) => stats::run(&arguments).map(|()| 0),
         Action::Update(arguments) => update::run(arguments).map(|()| 0),
         Action::Stop { names } => sandboxes::for_each(&names, Sandbox::stop),
@@ -85,6 +90,9 @@ fn perform(action: Action) -> Result<u8> {
         Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
         Action::Snapshot(action) => snapshots::perform(action),
         Action::Image(action) => images::perform(action),
+        Action::Images(format) => images::perform(images::Action::Ls(format)),
+        Action::Pull(arguments) => images::perform(images::Action::Pull(arguments)),
+        Action::Rmi(arguments) => images::perform(images::Action::Rm(arguments)),
         Action::Build(arguments) => build::build(*arguments).map(|()| 0),
         Action::Commit { name, image } => build::commit(&name, &image).map(|()| 0),
         Action::Serve(arguments) => serve::run(*arguments).map(|()| 0),

@@ -1,6 +1,6 @@
 //! The flag that attaches images.
 
-use cinderbox_sandbox::{Options, Result};
+use cinderbox_sandbox::{Error, ErrorKind, Mount, Options, Result};
 use clap::Args;
 
 #[derive(Args)]
@@ -12,7 +12,17 @@ pub struct MountFlags {
 
 impl MountFlags {
     pub fn apply_to(self, options: &mut Options) -> Result<()> {
-        options.mounts = self.mount.iter().map(|mount| mount.parse()).collect::<Result<_>>()?;
+        options.mounts = self.mount.iter().map(|mount| parse(mount)).collect::<Result<_>>()?;
         Ok(())
     }
+}
+
+fn parse(text: &str) -> Result<Mount> {
+    const DOCKERS_KEYS: [&str; 7] = ["type", "source", "src", "target", "destination", "dst", "readonly"];
+    if text.split_once(['=', ',']).is_some_and(|(key, _)| DOCKERS_KEYS.contains(&key)) {
+        let message = "--mount shares no folder or volume: use --workspace DIR for a copy, or `cinderbox image import \
+                       DIR IMAGE` and --mount IMAGE:PATH for read-only data";
+        return Err(Error::new(ErrorKind::Invalid, message, ""));
+    }
+    text.parse()
 }

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cinderbox_sandbox::{Options, Policy, Result, Secret, printable};
+use cinderbox_sandbox::{Error, ErrorKind, Options, Policy, Result, Secret, printable};
 use clap::Args;
 
+use crate::habits::Lesson;
 use crate::output;
 
 // The values are parsed here and not by clap, whose errors would repeat a credential given by mistake.
@@ -30,6 +31,24 @@ pub struct Flags {
     /// Read grants and limits from a TOML file; flags add to its grants and override its limits
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
+    /// Refuse any grant of a host, secret or port; without one there is no network anyway
+    #[arg(long, alias = "net", value_name = "none", value_parser = no_network)]
+    network: Option<()>,
+}
+
+fn no_network(name: &str) -> std::result::Result<(), Lesson> {
+    const OTHER: &str =
+        "--network takes only `none`: grant each host with --allow HOST[:PORT], and each port with -p [HOSTPORT:]PORT";
+    if name == "none" { Ok(()) } else { Err(Lesson(OTHER)) }
+}
+
+/// Refuses the grants that `--network none` rules out.
+fn check_no_network(options: &Options) -> Result<()> {
+    let grants = &options.grants;
+    let given = [("--secret", grants.secrets.len()), ("--allow", grants.allow.len()), ("-p", grants.ports.len())];
+    let Some((flag, _)) = given.iter().find(|(_, count)| *count > 0) else { return Ok(()) };
+    let message = format!("--network none contradicts {flag}, or the same grant in a --policy file: leave one out");
+    Err(Error::new(ErrorKind::Invalid, message, ""))
 }
 
 impl Flags {
@@ -49,6 +68,9 @@ impl Flags {
             policy.apply_to(options);
             timeout = timeout.or(policy.timeout);
             workspaces.extend(policy.grants.workspace);
+        }
+        if self.network.is_some() {
+            check_no_network(options)?;
         }
         let real = |folder: &PathBuf| folder.canonicalize().unwrap_or_else(|_| folder.clone());
         for dropped in

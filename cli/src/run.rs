@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use cinderbox_sandbox::{Command, Error, ErrorKind, Input, Process, Report, Result, Store};
+use cinderbox_sandbox::{Command, Ending, Error, ErrorKind, Input, Process, Report, Result, Store};
 use clap::CommandFactory;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::FileType;
@@ -14,18 +14,25 @@ use rustix::stdio;
 
 use crate::output::{self, Spinner};
 use crate::record::Record;
-use crate::{arguments, signals, terminal};
+use crate::{arguments, habits, signals, terminal};
 
 pub fn run(arguments: arguments::Run) -> Result<u8> {
-    let arguments::Run { start, process, argv, apply, emulate, no_learning, trace, with_entrypoint, transfers } =
+    let arguments::Run { start, process, argv, apply, emulate, no_learning, trace, with_entrypoint, transfers, .. } =
         arguments;
     reported(process.report.clone().as_deref(), || {
         let ((mut options, timeout), mut command) = (start.options()?, process.command(argv)?);
         (command.timeout, command.with_entrypoint) = (command.timeout.or(timeout), with_entrypoint);
         transfers.apply_to(&mut options)?;
         (options.trace, options.apply, options.no_learning) = (trace.is_some(), apply, no_learning);
+        let may_name_image = options.image.is_none() && options.snapshot.is_none() && !with_entrypoint;
+        let explain = |mut report| {
+            if may_name_image {
+                habits::explain_missing_program(&mut report, &command.argv);
+            }
+            report
+        };
         if crate::emulate::is_wanted(emulate)? {
-            return crate::emulate::run(options, &command);
+            return crate::emulate::run(options, &command).map(explain);
         }
         let trace_file = trace.as_deref().map(|path| Record::create("trace", path)).transpose()?;
         let spinner = Spinner::follow(&mut options);
@@ -40,7 +47,7 @@ pub fn run(arguments: arguments::Run) -> Result<u8> {
         if let Some(file) = trace_file {
             file.write(&crate::trace::chrome(report.as_ref().ok().and_then(|report| report.trace.as_deref())))?;
         }
-        report
+        report.map(explain)
     })
 }
 
@@ -76,7 +83,9 @@ fn reported(path: Option<&Path>, work: impl FnOnce() -> Result<Report>) -> Resul
     let written = file.map(|file| file.write(&report));
     let bundles = report.apply.as_ref().and_then(|applied| applied.describe_bundles());
     let outputs = report.outputs.iter().filter_map(|output| output.message.as_ref());
-    for message in bundles.iter().chain(outputs).chain(&report.message) {
+    let oom = (report.oom_killed && report.ending != Ending::OutOfMemory)
+        .then(|| "a process was killed because the guest ran out of memory; give it more with --memory".to_owned());
+    for message in bundles.iter().chain(outputs).chain(&oom).chain(&report.message) {
         let _ = Stream(stdio::stderr()).write_all(format!("cinderbox: {message}\n").as_bytes());
     }
     written.transpose()?;

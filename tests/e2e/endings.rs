@@ -49,6 +49,13 @@ fn a_missing_program_gives_127() {
 }
 
 #[test]
+fn an_image_in_the_programs_place_gives_127_and_our_way() {
+    let outcome = run(&["--rm", "-m", "512m", "--network", "none"], &["ubuntu", "bash"]).reported().finish();
+    assert_ending(outcome.said("`cinderbox run --image ubuntu bash`"), 127, "not_found", None, None);
+    assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:?}");
+}
+
+#[test]
 fn a_file_that_cannot_be_executed_gives_126() {
     for program in ["/etc/passwd", "/etc"] {
         assert_ending(run(&[], &[program]).reported().finish().said(program), 126, "not_executable", None, None);
@@ -86,6 +93,7 @@ fn a_command_within_its_time_limit_ends_as_usual() {
 fn running_out_of_memory_gives_137() {
     let outcome = run(&["--cold", "--memory", "64M"], &["tail", "/dev/zero"]).reported().finish();
     assert_ending(outcome.said("--memory"), 137, "out_of_memory", None, Some(libc::SIGKILL));
+    assert_eq!(outcome.stderr.matches("out of memory").count(), 1, "{outcome:?}");
 }
 
 #[test]
@@ -93,6 +101,10 @@ fn the_next_command_works_after_memory_ran_out() {
     let outcome = sh(&["--cold", "--memory", "64M"], "tail /dev/zero || /bin/echo $?").reported().finish();
     assert_ending(&outcome, 0, "exit", Some(0), None);
     assert_eq!(outcome.text(), "137\n");
+    assert_eq!(
+        outcome.said("cinderbox: a process was killed because the guest ran out of memory").report["oom_killed"],
+        true
+    );
 }
 
 #[test]
