@@ -120,6 +120,20 @@ fn bench_splits_a_boot_into_phases_and_starts_from_a_snapshot_of_its_own() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn bench_measures_a_deleted_file_and_compares_a_wake_with_a_restore() {
+    let out = Scratch::new();
+    Home::shared().cinderbox(&["bench", "-n", "1", "--only", "deleted,wake", "--out", &out.path("")]).ok();
+    let results = read_json(&out.path("bench.json"));
+    let rows = results["rows"].as_array().unwrap();
+    let ids: Vec<_> = rows.iter().map(|row| &row["id"]).collect();
+    assert_eq!(ids, ["deleted", "deleted-scratch", "wake-restore", "wake", "stop", "start"]);
+    assert!(rows.iter().all(|row| times(row).len() == 1), "{results}");
+    assert!(times(&rows[0])[0] > 0.0, "{results}");
+    assert_eq!(rows[3]["baseline"]["id"], "wake-restore");
+}
+
+#[test]
 fn bench_mixes_its_options_with_those_of_a_run_and_shows_why_that_failed() {
     let arguments = ["bench", "--cold", "-n", "1", "-e", "WORD=broken", "--", "sh", "-c", "echo $WORD >&2; exit 3"];
     let outcome = Home::shared().cinderbox(&arguments).finish();
