@@ -1,6 +1,7 @@
 //! The tests that take too long for `scripts/test`. `scripts/soak` runs them.
 
 mod causes;
+mod fleet;
 mod flips;
 #[path = "../e2e/harness.rs"]
 #[allow(dead_code, unused_imports, reason = "only the end-to-end tests use all of it")]
@@ -12,6 +13,7 @@ mod oci;
 #[path = "../e2e/repeated.rs"]
 mod repeated;
 mod serve;
+mod stops;
 mod workloads;
 
 use std::io::{self, Read, Write};
@@ -26,6 +28,11 @@ impl Seeded {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (self.0 >> 24) % end
     }
+}
+
+/// A number that the environment may change.
+fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
 }
 
 #[test]
