@@ -69,7 +69,7 @@ const FLAGS: &[(&str, &str, &str)] = &[
         "--memory-swap --memory-reservation --memory-swappiness --oom-kill-disable",
         "-m SIZE is all of the guest's memory, and it has no swap",
     ),
-    (START, "--shm-size --tmpfs", "mount or resize a tmpfs in the guest, as root; it counts towards -m SIZE"),
+    (START, "--shm-size --tmpfs", "use /dev/shm, a tmpfs of about half the memory, and raise -m SIZE for more"),
     (START, "--read-only", "leave it out; the image never changes, and writes go to a scratch disk of --disk SIZE"),
     (START, "--storage-opt", "--disk SIZE sets the room for what the guest writes"),
     (START, "--ulimit --sysctl", "the guest has its own kernel, so use `ulimit` or `sysctl` in the command"),
