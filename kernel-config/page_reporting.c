@@ -21,8 +21,10 @@
 #define PORT 0x520
 #define BLOCK_ORDER 9
 #define MAX_RUNS 254
-#define PERIOD (10 * HZ)
-/* A period with less than both is an idle one. The smallest command has more faults. */
+/* Each tick wakes the host a few times. After a short command, the first one finds the guest idle and is the last. */
+#define PERIOD (15 * HZ)
+/* A guest is idle after this long with fewer faults and less CPU time than below. The smallest command has more. */
+#define QUIET (10 * HZ)
 #define BUSY_FAULTS 16
 #define BUSY_NS (200 * NSEC_PER_MSEC)
 /* The allocator is locked while this many pages are looked at and released. */
@@ -49,6 +51,7 @@ static DEFINE_MUTEX(turn);
 static struct zone *locked_zone;
 static unsigned long pages_under_lock;
 static u64 last_faults, last_ns;
+static unsigned long last_look = INITIAL_JIFFIES;
 
 static void tick(struct work_struct *work);
 static DECLARE_DELAYED_WORK(timer, tick);
@@ -158,7 +161,7 @@ static void release(bool single_pages)
 		for_each_held(LIST_PAGES, release_if_free);
 }
 
-/* Whether the guest was idle since the last call. */
+/* Whether the guest was idle since the last call, and that is long enough ago. Calls that overlap only misjudge it. */
 static bool was_idle(void)
 {
 	u64 faults = 0, ns = 0;
@@ -171,7 +174,9 @@ static bool was_idle(void)
 		faults += per_cpu(vm_event_states, cpu).event[PGFAULT];
 		ns += time[CPUTIME_USER] + time[CPUTIME_NICE] + time[CPUTIME_SYSTEM];
 	}
-	is_idle = faults - last_faults < BUSY_FAULTS && ns - last_ns < BUSY_NS;
+	is_idle = faults - last_faults < BUSY_FAULTS && ns - last_ns < BUSY_NS &&
+		  time_after_eq(jiffies, last_look + QUIET);
+	last_look = jiffies;
 	last_faults = faults;
 	last_ns = ns;
 	return is_idle;
@@ -205,12 +210,13 @@ void __page_reporting_notify(void)
 		schedule_delayed_work(&timer, PERIOD);
 }
 
-/* 0 only starts the timer. 1 releases every free page now, as before a save, and begins a new period. */
+/* 0 says that work has just ended, and starts the timer. 1 releases every free page now, and begins a new period. */
 static int write_sysctl(const struct ctl_table *table, int write, void *buffer, size_t *len, loff_t *offset)
 {
 	if (!write || !*len)
 		return -EINVAL;
 	if (*(char *)buffer == '0') {
+		was_idle();
 		__page_reporting_notify();
 		return 0;
 	}

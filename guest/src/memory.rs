@@ -39,7 +39,7 @@ impl Reporter {
         Self(File::options().write(true).open("/proc/sys/vm/report_free_pages").ok())
     }
 
-    /// Has it look for free memory in a while, and again until the guest is idle.
+    /// Says that some work has ended. It looks for free memory in a while, and again until the guest is idle.
     pub fn remind(&self) {
         self.write(b"0");
     }

@@ -129,6 +129,8 @@ impl MutEventSubscriber for Monitor {
         };
         if self.machine.bus.is_drowsy.swap(false, Ordering::SeqCst) {
             self.machine.share_unchanged(&self.vcpus.pause());
+            // SAFETY: this only returns free parts of the heap to Linux.
+            unsafe { libc::malloc_trim(0) };
         }
         if let Err(error) = result {
             self.machine.bus.end(&Event::Failed(error));

@@ -97,6 +97,8 @@ fn supervise(plan: Plan, files: Vec<OwnedFd>, creator: &'static UnixStream) -> R
         }
         return staging::discard(&supervisor.store, &supervisor.folder.0);
     }
+    // SAFETY: this only returns to Linux what the start has freed.
+    unsafe { libc::malloc_trim(0) };
     let liveness = supervisor.is_transient.then_some(creator);
     Arc::new(supervisor).serve(listener, liveness, !is_new);
     Ok(())

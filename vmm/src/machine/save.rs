@@ -82,7 +82,7 @@ impl Machine {
     }
 
     /// Drops the guest's own copies of the pages that still equal the base. A lock that was taken and released is
-    /// enough to make one, and so is the CPU's walk through a page table. They are a quarter of what an idle clone has.
+    /// enough to make one, and so is the CPU's walk through a page table.
     pub fn share_unchanged(&self, paused: &Paused<'_>) {
         let pieces = self.changed_pages().unwrap_or_default().into_iter();
         let stored = pieces.flat_map(|run| self.base.table(Space::Memory).pieces(run)).filter(|it| it.source.is_some());
