@@ -1,5 +1,7 @@
 //! A command: its main process, its cgroup and its streams, from the start until nothing of it is left.
 
+use std::os::fd::{AsFd, BorrowedFd};
+
 use cinderbox_protocol::{Exit, Reply, TerminalSize};
 use rustix::process::Pid;
 
@@ -27,6 +29,8 @@ pub struct JobState {
     pub label: String,
     /// The ids of their connections.
     pub followers: Vec<u64>,
+    /// Nobody is expected to follow it, so only its log and its history keep its output and its exit.
+    pub is_detached: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +57,10 @@ impl Command {
 
     pub fn pid(&self) -> u32 {
         self.pid.as_raw_pid().cast_unsigned()
+    }
+
+    pub fn cgroup(&self) -> Option<BorrowedFd<'_>> {
+        self.cgroup.as_ref().map(AsFd::as_fd)
     }
 
     pub fn followers(&self) -> &[u64] {
@@ -90,7 +98,7 @@ impl Command {
         let (pid, backlog) = (self.pid(), std::mem::take(&mut self.outputs.backlog));
         if let Some(job) = &mut self.job {
             job.followers.push(connection_id);
-            connection.queue_reply(&Reply::Job { pid, label: job.label.clone() });
+            connection.queue_reply(&Reply::Job { pid, label: job.label.clone(), id: Some(id) });
         } else {
             self.connection = Some(connection_id);
             connection.queue_reply(&Reply::Started { id, pid, dropped: backlog.dropped() });
@@ -118,10 +126,12 @@ impl Command {
     }
 
     /// Records the end of the main process. `oom_kills` is the workload's count so far.
-    pub fn record_exit(&mut self, exit: Exit, oom_kills: u64) {
-        self.stage = Stage::Exited(Exit { out_of_memory: oom_kills > self.oom_kills_at_start, ..exit });
+    pub fn record_exit(&mut self, exit: Exit, oom_kills: u64) -> Exit {
+        let exit = Exit { out_of_memory: oom_kills > self.oom_kills_at_start, ..exit };
+        self.stage = Stage::Exited(exit);
         self.input = Input::Closed;
         self.outputs.mark_end();
+        exit
     }
 
     /// How it ended, once all of its output has been passed on.

@@ -77,6 +77,21 @@ pub enum Reply {
         pid: u32,
         #[n(1)]
         label: String,
+        /// From version 4.
+        #[n(2)]
+        id: Option<u64>,
+    },
+    #[n(67)]
+    JobFacts(#[n(0)] crate::JobFacts),
+    /// Comes before some of a job's output. Offsets count the bytes of both streams, from the job's start.
+    #[n(68)]
+    JobOutput {
+        /// Where that output begins: later than was asked for, if some has been dropped.
+        #[n(0)]
+        offset: u64,
+        /// Whether no more will ever follow it.
+        #[n(1)]
+        is_final: bool,
     },
 }
 

@@ -34,6 +34,7 @@ pub enum Request {
         group: bool,
     },
     /// Kills a process and all its descendants. Answered with [`Reply::Done`] once none is left.
+    /// With a job's id it says that the job's time is up, and so spares what an ended job has left behind.
     #[n(4)]
     Kill {
         #[n(0)]
@@ -174,6 +175,44 @@ pub enum Request {
         pid: u32,
         #[n(1)]
         action: crate::JobAction,
+    },
+    /// Starts a job that nobody follows, in the working folder that `Start` would use. Answered with [`Reply::Job`].
+    #[n(68)]
+    Detach {
+        #[n(0)]
+        start: Start,
+        #[n(1)]
+        time_limit_ms: Option<u64>,
+    },
+    /// Answered with a [`Reply::JobFacts`] for each job that runs or has lately ended, newest first, and then
+    /// [`Reply::Done`].
+    #[n(69)]
+    JobHistory,
+    /// Answered with [`Reply::JobFacts`] once the job has ended.
+    #[n(70)]
+    AwaitJob {
+        #[n(0)]
+        id: u64,
+    },
+    /// Answered with [`Reply::JobOutput`], some frames of the job's output from the offset `from` on, and
+    /// [`Reply::Done`].
+    #[n(71)]
+    ReadJob {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        from: u64,
+        /// The answer waits until there is such output or can be none, and may have only the first of it.
+        #[n(2)]
+        waits: bool,
+    },
+    /// Signals a job and all its descendants. Answered with [`Reply::Done`]; for `SIGKILL`, once none is left.
+    #[n(72)]
+    SignalJob {
+        #[n(0)]
+        id: u64,
+        #[n(1)]
+        signal: i32,
     },
 }
 

@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
 use cinderbox_protocol::{
-    Bytes, Exit, Failure, FileAction, Granted, Mount, Question, RecordType, Reply, Request, Start, Status,
-    TerminalSize, Wake,
+    Bytes, Exit, Failure, FileAction, Granted, JobEnd, JobFacts, Mount, Question, RecordType, Reply, Request, Start,
+    Status, TerminalSize, Wake,
 };
 use minicbor::{Decode, Encode};
 
@@ -161,4 +161,31 @@ fn the_messages_for_dns_records_are_as_recorded() {
 #[test]
 fn a_mount_is_as_recorded() {
     check("request-mount", &[Request::Mount(vec![Mount { slot: 1, path: "/d".into() }])]);
+}
+
+#[test]
+fn releasing_memory_is_as_recorded() {
+    check("request-release", &[Request::ReleaseMemory]);
+}
+
+#[test]
+fn the_messages_for_jobs_with_ids_are_as_recorded() {
+    let requests = [
+        Request::Detach { start: Start::default(), time_limit_ms: Some(5) },
+        Request::JobHistory,
+        Request::AwaitJob { id: 1 },
+        Request::ReadJob { id: 1, from: 2, waits: true },
+        Request::SignalJob { id: 1, signal: 15 },
+    ];
+    check("request-job", &requests);
+    let exit = Exit { status: Status::Signal(9), out_of_memory: false, cpu_us: 7, peak_memory: 8 };
+    let end = Some(JobEnd { exit, ended_at: 4, exceeded_limit_ms: Some(5) });
+    let replies = [
+        // An older agent's has no id.
+        Reply::Job { pid: 2, label: "a".into(), id: None },
+        Reply::Job { pid: 2, label: "a".into(), id: Some(1) },
+        Reply::JobFacts(JobFacts { id: 1, pid: 2, command: bytes(b"a\0"), started_at: 3, end }),
+        Reply::JobOutput { offset: 1, is_final: true },
+    ];
+    check("reply-job", &replies);
 }

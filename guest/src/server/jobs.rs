@@ -1,12 +1,14 @@
 //! Jobs: commands that any number of connections follow, and that keep their input open without one.
 //!
-//! Output is copied to every follower, at the pace of the slowest. With none, it goes to the backlog.
+//! Output is copied to every follower, at the pace of the slowest. With none, it goes to the backlog. Either way
+//! the job's log gets it too.
 
 use std::os::unix::ffi::OsStringExt;
 use std::time::{Duration, Instant};
 
 use cinderbox_protocol::{Bytes, Failure, JobAction, Reply, Start};
 
+use super::history::History;
 use super::requests::{DONE, Outcome, Wait};
 use super::{Role, Server, Task};
 use crate::command::{Command, JobState};
@@ -18,6 +20,7 @@ pub struct Spawn {
     pub start: Start,
     pub label: String,
     pub time_limit_ms: Option<u64>,
+    pub is_detached: bool,
 }
 
 impl Server {
@@ -25,7 +28,7 @@ impl Server {
     pub(super) fn spawn(&mut self, spawn: &mut Spawn) -> Result<Outcome> {
         let start = &mut spawn.start;
         let workdir = start.workdir.as_ref().map_or(&[][..], |workdir| workdir);
-        if !workdir.starts_with(b"/") {
+        if !spawn.is_detached && !workdir.starts_with(b"/") {
             let home = Account::look_up(start.user.as_deref().unwrap_or_default())?.home;
             let resolved = files::resolve(workdir, &home);
             // Many system accounts have a home that does not exist.
@@ -33,20 +36,23 @@ impl Server {
             start.workdir = is_usable.then(|| resolved.into_os_string().into_vec().into());
         }
         let (id, mut command) = self.launch(start)?;
-        command.job = Some(JobState { label: std::mem::take(&mut spawn.label), followers: Vec::new() });
+        let (pid, label) = (command.pid(), std::mem::take(&mut spawn.label));
+        command.job = Some(JobState { label, followers: Vec::new(), is_detached: spawn.is_detached });
+        self.history.begin(id, pid, spawn);
         self.commands.push(id, command);
         let deadline = spawn.time_limit_ms.and_then(|limit| Instant::now().checked_add(Duration::from_millis(limit)));
         self.time_limits.extend(deadline.map(|deadline| (id, deadline)));
+        if spawn.is_detached {
+            return Ok(Outcome::Reply(Reply::Job { pid, label: String::new(), id: Some(id) }));
+        }
         Ok(Outcome::Follow(id))
     }
 
     #[inline(never)]
     pub(super) fn list_jobs(&mut self) -> Outcome {
-        let jobs = self
-            .commands
-            .newest_first()
-            .filter(|(_, command)| command.is_running())
-            .filter_map(|(_, it)| Some(Reply::Job { pid: it.pid(), label: it.job.as_ref()?.label.clone() }));
+        let jobs = self.commands.newest_first().filter(|(_, command)| command.is_running()).filter_map(|(id, it)| {
+            Some(Reply::Job { pid: it.pid(), label: it.job.as_ref()?.label.clone(), id: Some(id) })
+        });
         Outcome::Replies(jobs.chain([Reply::Done]).collect())
     }
 
@@ -96,6 +102,7 @@ impl Server {
         }
         let mut output = Vec::new();
         command.outputs.drain(|kind, bytes| output.push((kind, bytes)));
+        output.iter().for_each(|(kind, bytes)| self.history.log(id, *kind, bytes));
         for follower in followers {
             let Some(client) = clients.get_mut(follower).filter(|it| it.role == Role::Following(id)) else { continue };
             for (kind, bytes) in &output {
@@ -119,9 +126,27 @@ impl Server {
         self.time_limits.retain(|&(id, deadline)| {
             let Some(command) = self.commands.get_mut(id).filter(|command| command.is_running()) else { return false };
             if now >= deadline {
+                self.history.mark_overdue(id);
                 let _ = command.kill(&self.poller);
             }
             now < deadline
         });
+    }
+}
+
+/// Reads some output of the job `id`, which has no follower.
+#[inline(never)]
+pub fn absorb(id: u64, command: &mut Command, history: &mut History) {
+    let is_detached = command.job.as_ref().is_some_and(|job| job.is_detached);
+    let mut backlog = std::mem::take(&mut command.outputs.backlog);
+    command.outputs.drain(|kind, bytes| {
+        history.log(id, kind, &bytes);
+        if !is_detached {
+            backlog.push(kind, &bytes);
+        }
+    });
+    command.outputs.backlog = backlog;
+    if is_detached && command.final_exit().is_some() {
+        command.forget();
     }
 }

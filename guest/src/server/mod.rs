@@ -3,6 +3,9 @@
 
 mod children;
 mod clients;
+mod history;
+mod job_ids;
+mod job_log;
 mod jobs;
 mod network;
 mod requests;
@@ -27,12 +30,15 @@ use crate::network::Network;
 use crate::table::Table;
 use crate::trust::Trust;
 use children::Children;
+use history::History;
 use requests::Wait;
 
 const EVENTS_PER_TURN: usize = 64;
 /// How many exits are kept for `Attach`, and how much output with them. Those of the newest commands stay.
 const MAX_UNCLAIMED_EXITS: usize = 256;
 const MAX_UNCLAIMED_OUTPUT: usize = 4 << 20;
+/// The logs of all jobs together may take as much as this many buffers for bulk data, which grow with the guest.
+const LOG_BUFFERS: usize = 8;
 
 pub struct Server {
     poller: Poller,
@@ -48,6 +54,7 @@ pub struct Server {
     clients: Table<Client>,
     last_client_id: u64,
     commands: Table<Command>,
+    history: History,
     /// The requests that cannot be answered yet, oldest first, each with its client's id.
     waits: Vec<(u64, Wait)>,
     /// When to kill which job.
@@ -104,6 +111,7 @@ impl Server {
             clients: Table::new(),
             last_client_id: 0,
             commands: Table::new(),
+            history: History::new(LOG_BUFFERS * bulk_pipe_size),
             waits: Vec::new(),
             time_limits: Vec::new(),
             tasks: Vec::new(),
@@ -189,7 +197,10 @@ impl Server {
             else {
                 continue;
             };
-            command.record_exit(exit, self.workload.oom_kills());
+            let exit = command.record_exit(exit, self.workload.oom_kills());
+            if command.job.is_some() {
+                self.history.end(id, exit);
+            }
             if command.is_unclaimed() {
                 self.limit_unclaimed();
             }
@@ -204,7 +215,10 @@ impl Server {
             return self.broadcast(id);
         }
         let is_attached = command.connection().is_some();
-        command.outputs.absorb(is_attached);
+        match command.job {
+            Some(_) => jobs::absorb(id, command, &mut self.history),
+            None => command.outputs.absorb(is_attached),
+        }
         if command.clean_up(id, &self.workload, &self.poller) {
             self.commands.remove(id);
         } else if command.outputs.needs_absorbing(is_attached) {

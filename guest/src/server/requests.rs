@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use cinderbox_protocol::frame::Kind;
 use cinderbox_protocol::{Bytes, Failure, Reply, Request, Start, VERSION, Wake};
 
 use super::jobs::Spawn;
@@ -18,6 +19,11 @@ use crate::watch::{self, Limits};
 pub enum Outcome {
     Reply(Reply),
     Replies(Vec<Reply>),
+    /// Some of a job's log, which `Done` follows.
+    Output {
+        header: Reply,
+        pieces: Vec<(Kind, Vec<u8>)>,
+    },
     /// It gets this job's output from now on.
     Follow(u64),
     Wait(Wait),
@@ -48,6 +54,12 @@ pub enum Wait {
         id: u64,
         rest: Option<Bytes>,
     },
+    JobEnd(u64),
+    JobOutput {
+        id: u64,
+        from: u64,
+        waits: bool,
+    },
 }
 
 impl Server {
@@ -73,8 +85,16 @@ impl Server {
                 Transfer::prepare(TransferKind::Operate { user, path, action }).map(Outcome::Transfer)
             }
             Request::Spawn { start, label, time_limit_ms } => {
-                Ok(Outcome::Wait(Wait::ThawForJob(Box::new(Spawn { start, label, time_limit_ms }))))
+                Ok(Outcome::Wait(Wait::ThawForJob(Box::new(Spawn { start, label, time_limit_ms, is_detached: false }))))
             }
+            Request::Detach { start, time_limit_ms } => {
+                let spawn = Spawn { start, label: String::new(), time_limit_ms, is_detached: true };
+                Ok(Outcome::Wait(Wait::ThawForJob(Box::new(spawn))))
+            }
+            Request::JobHistory => Ok(self.list_history()),
+            Request::AwaitJob { id } => Ok(Outcome::Wait(Wait::JobEnd(id))),
+            Request::ReadJob { id, from, waits } => Ok(Outcome::Wait(Wait::JobOutput { id, from, waits })),
+            Request::SignalJob { id, signal } => self.signal_job(id, signal),
             Request::Jobs => Ok(self.list_jobs()),
             Request::Job { pid, action } => self.act_on_job(pid, action),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
@@ -108,6 +128,14 @@ impl Server {
             }
             Outcome::Replies(replies) => {
                 replies.iter().for_each(|reply| client.connection.queue_reply(reply));
+                Role::Requests
+            }
+            Outcome::Output { header, pieces } => {
+                client.connection.queue_reply(&header);
+                for (kind, bytes) in pieces {
+                    client.connection.queue_frame(kind, |payload| payload.extend_from_slice(&bytes));
+                }
+                client.connection.queue_reply(&Reply::Done);
                 Role::Requests
             }
             Outcome::Follow(id) => {
@@ -170,6 +198,8 @@ impl Server {
                         continue;
                     }
                 },
+                Wait::JobEnd(id) if let Some(outcome) = self.job_ending(*id) => outcome,
+                Wait::JobOutput { id, from, waits } if let Some(outcome) = self.read_job(*id, *from, *waits) => outcome,
                 _ => {
                     self.waits.push((client, wait));
                     continue;
@@ -228,7 +258,10 @@ impl Server {
 
     fn kill(&mut self, id: u64) -> Result<Outcome> {
         match self.commands.get_mut(id) {
+            // The job has ended in time, so what it has left in the background may go on.
+            Some(command) if command.job.is_some() && !command.is_running() => Ok(DONE),
             Some(command) => {
+                self.history.mark_overdue(id);
                 Ok(command.kill(&self.poller)?.map_or(DONE, |watch| Outcome::Wait(Wait::AllKilled(watch))))
             }
             // A kill that loses the race with the command's own end has still got what it wanted.

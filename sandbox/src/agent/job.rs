@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cinderbox_protocol::{JobAction, Reply, Request};
 
 use super::execution::{Event, Execution};
+use super::time_limit;
 use super::transport::blame_guest;
 use super::{Connection, ExitCallback, Frame, Transport};
 use crate::base::{Error, ErrorKind, Result};
@@ -38,6 +41,10 @@ pub struct Follower {
     execution: Execution,
     pid: u32,
     label: String,
+    /// An agent before version 4 tells none.
+    id: Option<u64>,
+    /// Cancels the supervisor's timer. If it is only closed, the timer stays.
+    cancel_limit: Option<UnixStream>,
 }
 
 /// What a [`Follower`] receives.
@@ -56,7 +63,7 @@ impl Job {
     /// Those that run, oldest first.
     pub(crate) fn list(transport: &Arc<dyn Transport>) -> Result<Vec<JobInfo>> {
         let mut jobs = Connection::request(transport, Request::Jobs)?.list(|reply| match reply {
-            Reply::Job { pid, label } => Some(JobInfo { pid, label }),
+            Reply::Job { pid, label, .. } => Some(JobInfo { pid, label }),
             _ => None,
         })?;
         jobs.reverse();
@@ -114,11 +121,20 @@ impl Follower {
     pub(crate) fn open(transport: Arc<dyn Transport>, request: Request) -> Result<Self> {
         let mut connection = Connection::request(&transport, request)?;
         match connection.frame()? {
-            Frame::Reply(Reply::Job { pid, label }) => {
-                Ok(Self { execution: Execution::new(transport, connection), pid, label })
+            Frame::Reply(Reply::Job { pid, label, id }) => {
+                Ok(Self { execution: Execution::new(transport, connection), pid, label, id, cancel_limit: None })
             }
             other => Err(connection.error_for(other)),
         }
+    }
+
+    /// Has `supervisor` keep the time limit of the job, which has just started.
+    pub(crate) fn limit_time(&mut self, supervisor: &dyn Transport, limit: Duration) -> Result<()> {
+        // A pid may be another job's by then, so an old agent is asked to kill an id that it never gave out. That harms
+        // nothing, and still ends a sandbox whose agent no longer answers, and so no longer keeps limits.
+        let id = self.id.unwrap_or(u64::MAX - u64::from(self.pid));
+        self.cancel_limit = time_limit::back_up(supervisor, id, limit)?;
+        Ok(())
     }
 
     pub(crate) fn on_exit(&mut self, callback: Arc<dyn ExitCallback>) {
@@ -152,6 +168,7 @@ impl Follower {
             Event::Stdout => JobEvent::Stdout(self.execution.connection.payload().into()),
             Event::Stderr => JobEvent::Stderr(self.execution.connection.payload().into()),
             Event::Exited(mut report) => {
+                time_limit::cancel(self.cancel_limit.take());
                 self.execution.conclude(&mut report);
                 JobEvent::Ended(report)
             }

@@ -23,7 +23,7 @@ pub struct TimeLimit {
 impl TimeLimit {
     /// `output` is the socket of the command `id`.
     pub fn start(limit: Duration, transport: Arc<dyn Transport>, id: u64, output: Arc<UnixStream>) -> Result<Self> {
-        let cancel_remote = transport.kill_later(id, limit.saturating_add(Duration::from_secs(1)))?;
+        let cancel_remote = back_up(&*transport, id, limit)?;
         let guest_lives_on = cancel_remote.is_some();
         let (cancel, cancelled) = mpsc::channel();
         let thread = std::thread::Builder::new().name("time-limit".into()).spawn(move || {
@@ -45,9 +45,19 @@ impl TimeLimit {
     pub fn stop(self) -> Option<Duration> {
         drop(self.cancel);
         let was_reached = self.thread.join().unwrap_or(true);
-        if let Some(socket) = self.cancel_remote {
-            let _ = rustix::net::send(socket, &[0], rustix::net::SendFlags::NOSIGNAL);
-        }
+        cancel(self.cancel_remote);
         was_reached.then_some(self.limit)
+    }
+}
+
+/// Has the sandbox's supervisor, if that is another process, kill the command `id` a moment after its `limit`.
+/// The socket is for [`cancel`].
+pub fn back_up(transport: &dyn Transport, id: u64, limit: Duration) -> Result<Option<UnixStream>> {
+    transport.kill_later(id, limit.saturating_add(Duration::from_secs(1)))
+}
+
+pub fn cancel(timer: Option<UnixStream>) {
+    if let Some(socket) = timer {
+        let _ = rustix::net::send(socket, &[0], rustix::net::SendFlags::NOSIGNAL);
     }
 }

@@ -1,5 +1,7 @@
 //! Starting commands in a named sandbox, as processes and as jobs.
 
+use std::time::Duration;
+
 use cinderbox_protocol::{Request, Start};
 
 use super::Sandbox;
@@ -25,17 +27,23 @@ impl Sandbox {
     /// by any program at any time, in a fork or a restored snapshot too. `label` is for [`jobs`](Self::jobs), and may
     /// have 256 KiB.
     ///
-    /// A missing or relative working folder starts at the user's home. The guest keeps the time limit, and kills
-    /// the job and its descendants with SIGKILL; against a hostile guest, use [`exec`](Self::exec) or a time to live.
+    /// A missing or relative working folder starts at the user's home. At the time limit, the guest kills the job and
+    /// its descendants with SIGKILL. Unless the follower has seen the job end, the supervisor asks for that again a
+    /// second later, and ends a sandbox that does not confirm it. In a fork or a restored snapshot, only the guest
+    /// keeps the limit.
     pub fn spawn(&self, command: &Command, label: &str) -> Result<Follower> {
         let (start, timeout) = (self.start_request(command)?, command.timeout.or(self.record.terms.timeout));
         if label.len() > MAX_LABEL {
             return Err(Error::invalid("the job's label is over 256 KiB", "shorten it"));
         }
         let logged = self.log_command(|| Invocation::new(&start, timeout), false).map_err(super::remote::of_sandbox)?;
-        let time_limit_ms = timeout.and_then(|limit| limit.as_millis().try_into().ok());
-        let request = Request::Spawn { start, label: label.into(), time_limit_ms };
-        LoggedCommand::attach(logged, Follower::open(self.remote.for_calls(), request), Follower::on_exit)
+        let request = Request::Spawn { start, label: label.into(), time_limit_ms: milliseconds(timeout) };
+        let started = Follower::open(self.remote.for_calls(), request);
+        let mut follower = LoggedCommand::attach(logged, started, Follower::on_exit)?;
+        if let Some(limit) = timeout {
+            follower.limit_time(&*self.remote, limit).map_err(super::remote::of_sandbox)?;
+        }
+        Ok(follower)
     }
 
     /// The jobs that run, oldest first.
@@ -49,7 +57,7 @@ impl Sandbox {
     }
 
     /// What `command` leaves open is taken from the sandbox's [`Settings`](crate::Settings), or else from its image.
-    fn start_request(&self, command: &Command) -> Result<Start> {
+    pub(super) fn start_request(&self, command: &Command) -> Result<Start> {
         let (mut command, terms) = (command.clone(), &self.record.terms);
         let env = terms.env.iter().map(|(name, value)| (path_from_bytes(name).into(), path_from_bytes(value).into()));
         command.env.splice(..0, env);
@@ -58,4 +66,8 @@ impl Sandbox {
         command.check()?;
         command.request(&self.record.image, &[])
     }
+}
+
+pub(super) fn milliseconds(limit: Option<Duration>) -> Option<u64> {
+    limit?.as_millis().try_into().ok()
 }

@@ -14,7 +14,11 @@ use crate::input::Input;
 pub fn call(input: &mut Input<'_>) {
     let (call, mut stream) = (input.below(7), Vec::new());
     match call {
-        0 => add_mostly(&Reply::Job { pid: input.number(), label: text(input) }, input, &mut stream),
+        0 => add_mostly(
+            &Reply::Job { pid: input.number(), label: text(input), id: Some(input.number()) },
+            input,
+            &mut stream,
+        ),
         1..=3 => add_mostly(&Reply::Done, input, &mut stream),
         _ => {}
     }
@@ -56,7 +60,11 @@ fn add_mostly_items(call: usize, input: &mut Input<'_>, stream: &mut Vec<u8>) {
                 let (name, facts) = (input.bytes(8).to_vec().into(), Some(facts(input)));
                 add_mostly(&Reply::Changed { name, kind: FileEventKind::Written, facts }, input, stream);
             }
-            4 => add_mostly(&Reply::Job { pid: input.number(), label: text(input) }, input, stream),
+            4 => add_mostly(
+                &Reply::Job { pid: input.number(), label: text(input), id: Some(input.number()) },
+                input,
+                stream,
+            ),
             _ => add_mostly(&Reply::File(facts(input)), input, stream),
         }
     }
