@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cinderbox_sandbox::{Policy, Result, Store, units};
 use cinderbox_server::Config;
@@ -37,6 +38,9 @@ pub struct Arguments {
     /// The most paused sandboxes and snapshots
     #[arg(long, value_name = "N", default_value_t = Config::default().max_saved, value_parser = count(0))]
     max_saved: usize,
+    /// Remove each sandbox this long after its creation, even if it is paused [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    max_lifetime: Option<Duration>,
     /// The most open connections
     #[arg(long, value_name = "N", default_value_t = Config::default().max_connections, value_parser = count(1))]
     max_connections: usize,
@@ -56,6 +60,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     config.policy = arguments.policy.map(Policy::load).transpose()?.unwrap_or_default();
     (config.max_sandboxes, config.max_memory) = (arguments.max_sandboxes, arguments.max_memory);
     (config.max_saved, config.max_connections) = (arguments.max_saved, arguments.max_connections);
+    config.max_lifetime = arguments.max_lifetime;
     config.options.strict_jail = arguments.jail.is_some_and(|mode| mode == "strict");
     (config.options.audit, config.options.start_timeout) = (arguments.audit, arguments::start_timeout()?);
     cinderbox_server::serve(&Store::open()?, &config, |url| output::print(format_args!("listening on {url}")))

@@ -242,6 +242,24 @@ fn stored_sandboxes_are_found_listed_in_pages_and_removed() {
 }
 
 #[test]
+fn a_maximum_lifetime_refuses_longer_timeouts_and_removes_older_sandboxes() {
+    let place = Place::new();
+    place.refuses(&["--max-lifetime", "0"], "above zero");
+    let record = place.file("store/server/sandboxes/i1", &RECORD_OF_VERSION_1.replace('N', "1"));
+    let snapshot = place.file("store/snapshots/paused-1/state", "damaged");
+    let server = place.serve(&["--max-lifetime", "73048d"]);
+    assert_eq!(server.call("GET /sandboxes/i1", Value::Null).expect(200)["expiresAt"], "2169-12-31T00:00:01.001Z");
+    drop(server);
+
+    let server = place.serve(&["--max-lifetime", "1m", "--max-memory", "1M"]);
+    server.call("POST /sandboxes/i1/connect", json!({})).refused(404, "not found");
+    assert_eq!([record, snapshot].map(|path| fs::exists(path).unwrap()), [false, false]);
+    server.try_create(json!({ "timeout": 301 })).refused(400, "cannot be greater than 60 s");
+    // The SDKs' own default gets as far as the next check.
+    server.try_create(json!({ "timeout": 300 })).refused(429, "1M of memory");
+}
+
+#[test]
 fn a_log_that_nobody_reads_loses_counted_lines_and_stops_nothing() {
     let place = Place::new();
     let (fifo, inner) = (place.0.path().join("fifo"), place.command(&[]));

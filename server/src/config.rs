@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cinderbox_sandbox::{Options, Policy};
 
@@ -28,6 +29,8 @@ pub struct Config {
     pub max_memory: Option<u64>,
     /// Paused sandboxes and clients' snapshots together.
     pub max_saved: usize,
+    /// How long after its creation a sandbox is removed, be it running or paused. A fork is as old as its parent.
+    pub max_lifetime: Option<Duration>,
     /// Open connections. A running command holds one.
     pub max_connections: usize,
 }
@@ -44,6 +47,7 @@ impl Default for Config {
             max_sandboxes: 100,
             max_memory: None,
             max_saved: 1000,
+            max_lifetime: None,
             max_connections: 1024,
         }
     }

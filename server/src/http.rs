@@ -55,6 +55,7 @@ impl Failure {
             ErrorKind::GuestCrash | ErrorKind::GuestShutdown | ErrorKind::CpuTimeLimit => {
                 "if the sandbox stays so, kill it and create another"
             }
+            ErrorKind::Stopped => "if you still need it, connect to it, which resumes it",
             _ => "if this goes on, tell the server's operator",
         };
         Self { status, message: format!("{}\n  {advice}", error.message()), remedy: error.remedy() }
@@ -102,6 +103,9 @@ impl From<FleetError> for Failure {
             FleetError::Full(_) => StatusCode::TOO_MANY_REQUESTS,
             FleetError::Stopping => StatusCode::SERVICE_UNAVAILABLE,
             FleetError::Unsupported(feature) => return Self::unsupported(feature),
+            FleetError::Library(error) if error.kind() == ErrorKind::Stopped => {
+                return Self::of_library(StatusCode::CONFLICT, error);
+            }
             FleetError::Library(error) => {
                 return Self::of_library(status_of(error.kind()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), error);
             }

@@ -68,7 +68,7 @@ impl Client {
         let id = request.headers().get("e2b-sandbox-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
         let (api, result) = match (uri.path(), &id) {
             ("/health", None) => ("server", Ok(http::json(StatusCode::OK, &json!({ "status": "ok" })))),
-            ("/metrics", None) => ("server", self.metrics(&request)),
+            ("/metrics", None) => ("server", self.metrics(request).await),
             (path, _) if path == "/health" || envd::owns(path) => {
                 ("sandbox", self.sandbox(request, id.as_deref()).await)
             }
@@ -104,9 +104,12 @@ impl Client {
         reply
     }
 
-    fn metrics(&self, request: &Request) -> Result<Reply> {
-        self.check_key(request)?;
-        let text = self.router.metrics.render(&self.router.fleet.census(), self.router.connections());
+    /// It names sandboxes, as does the list that the same key opens.
+    async fn metrics(&self, request: Request) -> Result<Reply> {
+        self.check_key(&request)?;
+        let fleet = Arc::clone(&self.router.fleet);
+        let stats = blocking(move || fleet.stats()).await;
+        let text = self.router.metrics.render(&self.router.fleet.census(), &stats, self.router.connections());
         Ok(http::reply(StatusCode::OK, "text/plain; version=0.0.4", http::full(text)))
     }
 

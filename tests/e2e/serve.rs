@@ -14,6 +14,16 @@ fn state(server: &Server, sandbox: &Access) -> Value {
     server.on(sandbox, "GET {}", Value::Null).expect(200)["state"].clone()
 }
 
+/// One of a sandbox's own lines in `/metrics`.
+#[track_caller]
+fn metric_of(server: &Server, Access(id, _): &Access, name: &str) -> f64 {
+    let (page, start) =
+        (server.call("GET /metrics", Value::Null).text(), format!("cinderbox_sandbox_{name}{{sandbox=\"{id}\"}} "));
+    page.lines()
+        .find_map(|line| line.strip_prefix(&start)?.parse().ok())
+        .unwrap_or_else(|| panic!("no {start}in {page}"))
+}
+
 #[test]
 fn pooled_sandboxes_are_fresh_apart_and_capped() {
     let served = Served::new();
@@ -69,13 +79,20 @@ fn a_new_server_finds_what_a_stopped_or_killed_one_left() {
     server.on(&paused, "POST {}/pause", Value::Null).expect(204);
     let before = server.on(&running, "GET {}", Value::Null).expect(200);
     assert!(server.end(Signal::TERM).success());
-    assert_eq!((served.stored("sandboxes"), served.stored("snapshots").len()), (vec![running.0.clone()], 2));
+    assert_eq!((served.stored("sandboxes").len(), served.stored("snapshots").len()), (2, 1));
+    let stopped = served.0.json(&["inspect", &paused.0]);
+    assert!(stopped["state"] == "stopped" && stopped["expires_at"].is_null(), "{stopped}");
 
     let mut server = served.serve(&["--pool", "base=1"]);
     assert_eq!(server.on(&running, "GET {}", Value::Null).expect(200), before);
     assert_eq!(server.sh(&running, "echo $KEPT"), "yes\n");
+    let usage = |name| metric_of(&server, &paused, name);
+    let cpu = usage("cpu_seconds_total");
+    assert!(cpu > 0.0 && usage("disk_bytes") > 0.0 && usage("running") + usage("memory_bytes") == 0.0);
     assert_eq!(state(&server, &paused), "paused");
     assert_eq!(server.sh(&paused, "cat note"), "paused\n");
+    assert!(usage("cpu_seconds_total") > cpu && usage("running") == 1.0);
+    assert!(usage("private_memory_bytes") > 0.0 && usage("memory_bytes") < usage("memory_limit_bytes"));
     let dozing = server.create(json!({ "templateID": "noted", "autoPause": true }));
     server.sh(&dozing, "echo dozing >>note");
     let doomed = Access::of(&server.on(&paused, "POST {}/fork", json!({})).expect(201)[0]["sandbox"]);
@@ -84,10 +101,11 @@ fn a_new_server_finds_what_a_stopped_or_killed_one_left() {
         server.on(sandbox, "POST {}/timeout", json!({ "timeout": 3 })).expect(204);
     }
     server.end(Signal::KILL);
-    wait_until("two time out with no server", || served.stored("sandboxes").len() == 3);
+    wait_until("one ends with no server", || !served.stored("sandboxes").contains(&doomed.0));
+    wait_until("the other stops", || served.0.json(&["inspect", &dozing.0])["state"] == "stopped");
 
     let server = served.serve(&[]);
-    assert_eq!(served.stored("sandboxes").len(), 2);
+    assert_eq!(served.stored("sandboxes").len(), 3);
     assert_eq!([&running, &paused, &dozing, &doomed].map(|it| server.health(it)), [204, 204, 502, 502]);
     server.on(&doomed, "GET {}", Value::Null).expect(404);
     assert_eq!(Access::of(&server.on(&dozing, "POST /v2{}/connect", json!({})).expect(201)), dozing);
@@ -97,8 +115,122 @@ fn a_new_server_finds_what_a_stopped_or_killed_one_left() {
     for sandbox in [&dozing, &running] {
         server.on(sandbox, "POST {}/timeout", json!({ "timeout": 0 })).expect(204);
     }
-    wait_until("the server ends both", || served.stored("sandboxes") == [paused.0.clone()]);
-    assert_eq!(state(&server, &dozing), "paused");
+    wait_until("the server ends one", || !served.stored("sandboxes").contains(&running.0));
+    wait_until("it pauses the other", || state(&server, &dozing) == "paused");
+}
+
+#[test]
+fn no_request_keeps_a_sandbox_beyond_the_maximum_lifetime() {
+    let served = Served::new();
+    let mut server = served.serve(&["--max-lifetime", "1h"]);
+    let details = |sandbox| server.on(sandbox, "GET {}", Value::Null).expect(200);
+    let parent = server.create(json!({ "timeout": 3600, "autoPause": true }));
+    let (end, longer) = (details(&parent)["endAt"].clone(), json!({ "timeout": 9000 }));
+    server.on(&parent, "POST {}/timeout", longer.clone()).expect(204);
+    server.on(&parent, "POST {}/refreshes", json!({ "duration": 9000 })).expect(204);
+    server.on(&parent, "POST {}/connect", longer.clone()).expect(200);
+    let fork = Access::of(&server.on(&parent, "POST {}/fork", longer.clone()).expect(201)[0]["sandbox"]);
+    assert_eq!([&details(&parent)["endAt"], &details(&fork)["endAt"]], [&end, &end]);
+    server.on(&fork, "POST {}/pause", Value::Null).expect(204);
+    assert_eq!(details(&fork)["expiresAt"], end);
+    server.on(&fork, "POST {}/connect", longer).expect(201);
+    assert_eq!(details(&fork)["endAt"], end);
+    // The supervisor gives the server no grace beyond the end.
+    let expiry = |name| served.0.json(&["inspect", name])["expires_at"].as_u64().unwrap();
+    let record = std::fs::read(served.0.root().join("server/sandboxes").join(&fork.0)).unwrap();
+    let created_at = serde_json::from_slice::<Value>(&record).unwrap()["record"]["created_at"].as_u64().unwrap() / 1000;
+    assert!(expiry(&fork.0) < created_at + 3610);
+
+    server.on(&fork, "POST {}/pause", Value::Null).expect(204);
+    server.end(Signal::KILL);
+    served.serve(&["--max-lifetime", "30m"]).end(Signal::KILL);
+    assert!(expiry(&parent.0) < created_at + 1810);
+    let server = served.serve(&["--max-lifetime", "1ms"]);
+    server.on(&fork, "POST {}/connect", json!({})).expect(404);
+    assert!(served.stored("sandboxes").is_empty() && served.stored("server/sandboxes").is_empty());
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn the_maximum_lifetime_ends_a_pooled_sandbox_with_no_server_and_does_not_pause_it() {
+    let served = Served::new();
+    let mut server = served.serve(&["--max-lifetime", "10s", "--pool", "base=1"]);
+    let sandbox = server.create(json!({ "autoPause": true }));
+    server.end(Signal::KILL);
+    wait_until("its supervisor removes it", || !served.stored("sandboxes").contains(&sandbox.0));
+    assert!(served.stored("snapshots").is_empty());
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn the_server_follows_the_operators_stop_start_and_rm() {
+    let served = Served::new();
+    let mut server = served.serve(&[]);
+    let sandbox = server.create(json!({ "timeout": 3000 }));
+    let operate = |verb| served.0.cinderbox(&[verb, &sandbox.0]).ok();
+    server.sh(&sandbox, "echo kept >note");
+    operate("stop");
+    wait_until("the server finds it paused", || server.metric("guests") == 0);
+    assert_eq!(state(&server, &sandbox), "paused");
+    assert!(served.0.json(&["inspect", &sandbox.0])["expires_at"].is_null());
+    operate("start");
+    wait_until("the server finds it running", || server.metric("guests") == 1);
+    assert_eq!(server.sh(&sandbox, "cat note"), "kept\n");
+
+    // Its timeout is long past, which must not cost the client its work.
+    server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+    server.end(Signal::KILL);
+    operate("start");
+    let server = served.serve(&[]);
+    assert_eq!(server.sh(&sandbox, "cat note"), "kept\n");
+    operate("stop");
+    server.on(&sandbox, "POST {}/connect", json!({})).expect(201);
+    server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+    operate("rm");
+    server.on(&sandbox, "POST {}/connect", json!({})).refused(404, "not found");
+    assert!(served.stored("server/sandboxes").is_empty());
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_resume_takes_a_new_policys_secret_and_audit_log_and_counts_the_cpu_time_so_far() {
+    let (served, scratch) = (Served::new(), Scratch::new());
+    let server = served.serve(&[]);
+    let sandbox = server.create(json!({}));
+    server.sh(&sandbox, "python3 -c pass");
+    server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+    drop(server);
+    let server = served.serve(&["--policy", &scratch.file("policy", "cpu-time = '1ms'")]);
+    server.on(&sandbox, "POST {}/connect", json!({})).refused(409, "CPU time");
+    drop(server);
+
+    let (policy, audit) = (scratch.file("policy", "secrets = 'TOKEN@localhost:1'"), scratch.path("audit"));
+    let mut command = crate::harness::api::command("cinderbox", served.0.root(), &["--policy", &policy]);
+    command.args(["--audit", &audit, "--max-memory", "64G"]).env("TOKEN", "the-real-value");
+    let server = Server::start(command);
+    server.on(&sandbox, "POST {}/connect", json!({})).expect(201);
+    assert!(server.sh(&sandbox, "test -s $SSL_CERT_FILE; echo $TOKEN").starts_with("cinderbox_secret_"));
+    assert!(std::fs::read_to_string(audit).unwrap().contains("echo $TOKEN"));
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_sandbox_that_was_paused_as_a_snapshot_resumes_and_is_then_paused_by_a_stop() {
+    let served = Served::new();
+    let server = served.serve(&[]);
+    let sandbox = server.create(json!({}));
+    server.sh(&sandbox, "echo kept >note");
+    drop(server);
+    let record = std::fs::read(served.0.root().join("server/sandboxes").join(&sandbox.0)).unwrap();
+    let record: Value = serde_json::from_slice(&record).unwrap();
+    served.0.guest(&sandbox.0).save(record["record"]["pause_snapshot"].as_str().unwrap());
+    assert!(served.stored("sandboxes").is_empty());
+
+    let server = served.serve(&[]);
+    server.on(&sandbox, "POST {}/connect", json!({})).expect(201);
+    assert_eq!(server.sh(&sandbox, "cat note"), "kept\n");
+    server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+    assert!(served.stored("snapshots").is_empty());
 }
 
 #[test]
@@ -121,6 +253,8 @@ fn no_request_gets_more_than_the_policy_even_after_it_changes() {
     let [open, closed] = [json!({}), json!({ "allow_internet_access": false })].map(|it| server.create(it));
     assert_eq!([reached(&server, &open), reached(&server, &closed)], [[true, false], [false, false]]);
     assert_eq!(served.0.json(&["inspect", &open.0])["pids"], 77);
+    let traffic = ["sent_bytes_total", "received_bytes_total"].map(|name| metric_of(&server, &open, name));
+    assert!(traffic[0] < 3.0 && (3.0..10.0).contains(&traffic[1]), "{traffic:?}");
     let only_the_host = json!({ "allowOut": ["host.cinderbox.internal"], "denyOut": ["0.0.0.0/0"] });
     server.on(&closed, "PUT {}/network", only_the_host).expect(204);
     server.on(&closed, "PUT {}/network", json!({ "denyOut": ["127.0.0.1"] })).refused(501, "not supported");

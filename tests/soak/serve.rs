@@ -1,7 +1,9 @@
-//! A server under steady load.
+//! A server under steady load, and one that is killed again and again.
 
 use std::fs;
+use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -27,6 +29,41 @@ fn five_hundred_cycles_from_eight_clients_leave_the_server_as_it_was() {
     assert!(server.end(Signal::TERM).success());
     assert!(["sandboxes", "server/sandboxes", "tmp"].iter().all(|folder| served.stored(folder).is_empty()));
     served.0.wait_until_no_process_remains();
+}
+
+#[test]
+fn a_server_that_is_killed_during_a_pause_or_a_resume_loses_nothing() {
+    const ROUNDS: u32 = 20;
+    let served = Served::new();
+    let mut server = served.serve(&[]);
+    let sandbox = server.create(json!({ "timeout": 3600 }));
+    let began = Instant::now();
+    server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+    let pause_time = began.elapsed();
+    server.on(&sandbox, "POST {}/connect", json!({})).expect(201);
+    let resume_time = began.elapsed() - pause_time;
+
+    let mut written = String::new();
+    for round in 0..ROUNDS {
+        for (verb, time) in [("pause", pause_time), ("resume", resume_time)] {
+            written += &format!("{round} {verb}\n");
+            server.sh(&sandbox, &format!("echo {round} {verb} >>rounds"));
+            if verb == "resume" {
+                server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
+            }
+            let mut socket = server.connect();
+            write!(socket, "POST /sandboxes/{}/{verb} HTTP/1.1\r\nX-API-Key: {}\r\n\r\n", sandbox.0, server.key)
+                .unwrap();
+            // The kills are spread over the time that the request takes.
+            std::thread::sleep(time * round / ROUNDS);
+            server.end(Signal::KILL);
+            server = served.serve(&[]);
+            let reply = server.on(&sandbox, "POST {}/connect", json!({}));
+            assert!([200, 201].contains(&reply.status), "{}", reply.text());
+            assert_eq!(server.sh(&sandbox, "cat rounds"), written);
+            assert_eq!(server.metric("guests"), 1);
+        }
+    }
 }
 
 /// Returns the server's descriptors and its KiB of private memory, once it has come to rest.

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::api::{Access, Reply, Server};
-use crate::harness::{Scratch, Served, assert_same_bytes, https, noise};
+use crate::harness::{Scratch, Served, assert_same_bytes, https, noise, wait_until};
 use crate::{assert_keeps, counter, release};
 
 /// A request to a sandbox's commands or files.
@@ -144,6 +144,29 @@ fn a_running_sandbox_goes_on_and_can_be_narrowed_forked_and_paused() {
     server.on(&sandbox, "POST {}/pause", Value::Null).expect(204);
     server.on(&sandbox, "POST /v2{}/connect", json!({})).expect(201);
     assert_eq!(server.sh(&sandbox, counter::ASK), "3");
+}
+
+#[test]
+fn running_sandboxes_pause_at_their_timeouts_with_and_without_a_server() {
+    let served = Served(release::store());
+    let released = release::serve(&served.0, &[]);
+    let sandboxes = [(); 2].map(|()| released.create(json!({ "timeout": 3000, "autoPause": true })));
+    sandboxes.iter().for_each(|sandbox| upload(&released, sandbox, "note", b"kept"));
+
+    let mut server = upgrade(released, &served, &[]);
+    sandboxes.iter().for_each(|sandbox| release::assert_supervises(&served.0, &sandbox.0));
+    server.on(&sandboxes[0], "POST {}/timeout", json!({ "timeout": 0 })).expect(204);
+    wait_until("the server pauses one", || details(&server, &sandboxes[0])["state"] == "paused");
+    server.on(&sandboxes[1], "POST {}/timeout", json!({ "timeout": 3 })).expect(204);
+    server.end(Signal::KILL);
+    wait_until("its supervisor pauses the other", || served.stored("sandboxes").is_empty());
+
+    let server = served.serve(&[]);
+    for sandbox in &sandboxes {
+        server.on(sandbox, "POST /v2{}/connect", json!({})).expect(201);
+        assert_eq!(download(&server, sandbox, "note"), b"kept");
+    }
+    assert!(served.stored("snapshots").is_empty());
 }
 
 #[test]

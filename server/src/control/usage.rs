@@ -16,7 +16,7 @@ const SCRIPT: &str =
 pub fn samples(slot: &Slot) -> Result<Vec<Value>> {
     let Some(running) = slot.running() else { return Ok(Vec::new()) };
     let mut command = Command::new(["sh", "-c", SCRIPT]);
-    command.timeout = Some(Duration::from_secs(20));
+    command.timeout = running.command_timeout.into_iter().chain([Duration::from_secs(20)]).min();
     // More than this fails the write, which ends the command.
     let mut output = [0; 4096];
     running.sandbox.exec(&command).map_err(FleetError::from)?.wait(&mut &mut output[..], &mut std::io::sink());

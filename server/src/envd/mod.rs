@@ -158,8 +158,13 @@ mod tests {
     #[test]
     fn a_client_is_never_sent_to_the_hosts_command_line() {
         let error = |kind| Error::new(kind, "it is dead", "see `cinderbox logs i1`");
-        let of_calls = [ErrorKind::GuestCrash, ErrorKind::CpuTimeLimit, ErrorKind::Host].map(error).map(failure);
-        let of_fleet = [ErrorKind::Invalid, ErrorKind::NotFound].map(error).map(FleetError::from).map(Failure::from);
+        let of_calls = [ErrorKind::GuestCrash, ErrorKind::CpuTimeLimit, ErrorKind::Host, ErrorKind::Stopped]
+            .map(error)
+            .map(failure);
+        let of_fleet = [ErrorKind::Invalid, ErrorKind::NotFound, ErrorKind::Stopped]
+            .map(error)
+            .map(FleetError::from)
+            .map(Failure::from);
         for Failure { message, remedy, .. } in of_calls.into_iter().chain(of_fleet) {
             assert!(message.starts_with("it is dead\n  if ") && !message.contains("cinderbox"), "{message}");
             assert_eq!(remedy.as_deref(), Some("see `cinderbox logs i1`"));

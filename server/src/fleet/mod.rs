@@ -6,11 +6,16 @@ mod capacity;
 mod ceiling;
 mod error;
 mod lifecycle;
+mod lifetime;
+mod pause;
+mod pause_snapshots;
 mod pool;
+mod reconcile;
 pub mod records;
 mod slot;
 mod snapshots;
 mod start;
+mod stats;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +29,7 @@ use self::ceiling::Ceiling;
 pub use self::ceiling::{Network, Size};
 pub use self::error::FleetError;
 use self::error::Result;
+use self::lifetime::MaxLifetime;
 use self::pool::Pools;
 use self::records::Records;
 pub use self::slot::{Slot, View};
@@ -37,6 +43,7 @@ pub struct Fleet {
     store: Store,
     options: Options,
     ceiling: Ceiling,
+    max_lifetime: MaxLifetime,
     records: Records,
     /// For guests that run.
     capacity: Capacity,
@@ -72,6 +79,7 @@ impl Fleet {
             store: store.clone(),
             options: config.options.clone(),
             ceiling: Ceiling::new(&config.policy)?,
+            max_lifetime: MaxLifetime(config.max_lifetime),
             records: Records::open(store)?,
             capacity: Capacity::new(Load { guests: config.max_sandboxes, memory }),
             saved: Capacity::new(Load { guests: config.max_saved, memory: 0 }),

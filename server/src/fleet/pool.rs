@@ -203,7 +203,8 @@ impl Fleet {
         // but another image's profile could leave traces. An image may have no `true` either.
         let argv: &[&str] = if plan.template == BASE { &["/bin/bash", "-lc", "/bin/true"] } else { &["true"] };
         let mut warm_up = Command::new(argv);
-        (warm_up.user, warm_up.timeout) = (plan.defaults.user.clone(), Some(WARM_UP_LIMIT));
+        warm_up.user = plan.defaults.user.clone();
+        warm_up.timeout = self.ceiling.0.timeout.into_iter().chain([WARM_UP_LIMIT]).min();
         if let Ok(process) = sandbox.exec(&warm_up) {
             process.wait(&mut std::io::sink(), &mut std::io::sink());
         }

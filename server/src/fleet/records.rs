@@ -29,17 +29,34 @@ pub struct Record {
     pub metadata: BTreeMap<String, String>,
     /// As it was asked for, so that it can be narrowed to a later ceiling.
     pub network: Network,
+    /// When a client got it, or its first ancestor if it is a fork. The first release did not note this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<i64>,
+    /// When a client got it, or last resumed it.
     pub started_at: i64,
     /// When it times out, or when it was paused.
     pub end_at: i64,
     pub auto_pause: bool,
     pub auto_resume: bool,
+    /// It was paused, and no client has asked for it since. If it runs all the same, its timeout pauses it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_paused: bool,
     /// How many seconds it may stay paused.
     pub retention: Option<u32>,
-    /// Its name in the store while it is paused.
+    /// The snapshot that stands for it while it is paused, if its supervisor was too old to stop it.
     pub pause_snapshot: String,
     /// The client's key for the request that made it, and that request's digest.
     pub idempotency: Option<(String, String)>,
+}
+
+impl Record {
+    pub fn created_at(&self) -> i64 {
+        self.created_at.unwrap_or(self.started_at)
+    }
+
+    pub fn pauses_at_timeout(&self) -> bool {
+        self.auto_pause || self.was_paused
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -200,15 +217,18 @@ mod tests {
                 allow_out: vec!["a.test".into()],
                 deny_out: vec!["0.0.0.0/0".into()],
             },
+            created_at: None,
             started_at: 1000,
             end_at: 2000,
             auto_pause: true,
             auto_resume: false,
+            was_paused: false,
             retention: Some(60),
             pause_snapshot: "paused-1".into(),
             idempotency: Some(("key".into(), "digest".into())),
         };
-        check(include_str!("recorded/sandbox.json"), Some(record));
+        check(include_str!("recorded/sandbox.json"), Some(record.clone()));
+        check(include_str!("recorded/paused.json"), Some(Record { created_at: Some(500), was_paused: true, ..record }));
         check(include_str!("recorded/unclaimed.json"), None::<Record>);
     }
 

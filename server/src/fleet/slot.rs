@@ -11,6 +11,8 @@ use crate::running::RunningSandbox;
 pub struct Slot {
     pub id: String,
     pub token: String,
+    /// When it reaches the maximum lifetime.
+    pub(super) lifetime_end: Option<i64>,
     /// Changes take turns on this lock. It has the sandbox's room, among the running or the saved, until it is removed.
     pub(super) turn: Mutex<Option<Lease>>,
     /// Locked only for a moment, so that the thread that serves connections can read it.
@@ -24,14 +26,22 @@ pub struct View {
     pub id: String,
     pub record: Arc<Record>,
     pub is_running: bool,
+    lifetime_end: Option<i64>,
 }
 
 impl Slot {
-    pub(super) fn new(id: String, record: Record, running: Option<Arc<RunningSandbox>>, lease: Lease) -> Arc<Self> {
+    pub(super) fn new(
+        id: String,
+        record: Record,
+        running: Option<Arc<RunningSandbox>>,
+        lease: Lease,
+        lifetime_end: Option<i64>,
+    ) -> Arc<Self> {
         let (token, turn) = (record.token.clone(), Mutex::new(Some(lease)));
         Arc::new(Self {
             id,
             token,
+            lifetime_end,
             turn,
             state: Mutex::new((record.into(), running)),
             is_tended: AtomicBool::new(false),
@@ -49,7 +59,12 @@ impl Slot {
 
     pub fn view(&self) -> View {
         let (record, running) = &*lock(&self.state);
-        View { id: self.id.clone(), record: Arc::clone(record), is_running: running.is_some() }
+        View {
+            id: self.id.clone(),
+            record: Arc::clone(record),
+            is_running: running.is_some(),
+            lifetime_end: self.lifetime_end,
+        }
     }
 
     pub(super) fn set(&self, record: impl Into<Arc<Record>>, running: Option<Arc<RunningSandbox>>) {
@@ -61,6 +76,7 @@ impl View {
     /// When it is next paused or removed, in milliseconds since 1970.
     pub fn deadline(&self) -> Option<i64> {
         let wait = if self.is_running { Some(0) } else { self.record.retention };
-        wait.map(|seconds| self.record.end_at.saturating_add(i64::from(seconds) * 1000))
+        let own = wait.map(|seconds| self.record.end_at.saturating_add(i64::from(seconds) * 1000));
+        own.into_iter().chain(self.lifetime_end).min()
     }
 }

@@ -1,5 +1,7 @@
 //! Clients' snapshots. Each has a random name in the store, so that a client's name never touches the operator's.
 
+use cinderbox_sandbox::ErrorKind;
+
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
 use super::records::{Defaults, SnapshotRecord};
@@ -55,6 +57,17 @@ impl Fleet {
             }
         }
         Ok(())
+    }
+
+    /// A damaged one counts, so that a start can say what is wrong with it.
+    pub(super) fn has_snapshot(&self, name: &str) -> bool {
+        !self.store.snapshot(name).is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    }
+
+    pub(super) fn remove_snapshot(&self, name: &str) -> cinderbox_sandbox::Result<()> {
+        self.store
+            .remove_snapshot(name)
+            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
     fn shelve(&self, stored: String, record: SnapshotRecord, room: Lease) -> cinderbox_sandbox::Result<()> {

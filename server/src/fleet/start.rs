@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cinderbox_sandbox::{ErrorKind, Grants, Sandbox, Settings, format_size};
+use cinderbox_sandbox::{ErrorKind, Grants, Options, Sandbox, Settings, format_size};
 use serde_json::json;
 
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
-use super::lifecycle::from_now;
 use super::records::{Defaults, Machine, Record};
 use super::{Fleet, Size, Slot, View};
 use crate::running::RunningSandbox;
@@ -52,6 +51,7 @@ impl Fleet {
     }
 
     fn create_anew(&self, record: &mut Record, size: Size, timeout: u32) -> Result<View> {
+        self.max_lifetime.check(timeout)?;
         let grants = self.ceiling.grants(&record.network)?;
         record.auto_pause.then(|| self.room_to_save()).transpose()?;
         let (source, mut defaults) = self.resolve(&record.template, size)?;
@@ -75,7 +75,12 @@ impl Fleet {
         self.ceiling.check(parent.machine)?;
         parent.auto_pause.then(|| self.room_to_save()).transpose()?;
         let leases = self.admit(count, parent.machine.memory)?;
-        let record = Record { idempotency: None, ..Record::clone(&parent) };
+        let record = Record {
+            created_at: Some(parent.created_at()),
+            was_paused: false,
+            idempotency: None,
+            ..Record::clone(&parent)
+        };
         let forks = running.sandbox.fork(count)?.into_iter().zip(leases);
         Ok(forks.map(|(sandbox, lease)| self.hand_over(sandbox, lease, record.clone(), timeout)).collect())
     }
@@ -135,16 +140,21 @@ impl Fleet {
     }
 
     pub(super) fn launch(&self, id: &str, Source { origin, machine }: &Source, grants: Grants) -> Result<Sandbox> {
-        let (mut options, mut settings) = (self.options.clone(), Settings::default());
+        let (mut options, mut settings) = (self.options_with(grants), Settings::default());
         (options.image, options.snapshot) = match origin.clone() {
             Origin::Image(name) => (Some(name), None),
             Origin::Snapshot(name) => (None, Some(name)),
         };
         (options.cpus, options.memory, options.disk) = (Some(machine.cpus), Some(machine.memory), Some(machine.disk));
-        (options.pids, options.cpu_time) = (self.ceiling.0.pids, self.ceiling.0.cpu_time);
-        (options.grants, options.no_pull) = (grants, true);
         (settings.name, settings.ttl) = (Some(id.into()), Some(UNCLAIMED_TTL));
         Ok(self.store.create(&options, &settings)?)
+    }
+
+    pub(super) fn options_with(&self, grants: Grants) -> Options {
+        let mut options = self.options.clone();
+        (options.pids, options.cpu_time) = (self.ceiling.0.pids, self.ceiling.0.cpu_time);
+        (options.grants, options.no_pull) = (grants, true);
+        options
     }
 
     /// Removes a sandbox that no client got.
@@ -158,18 +168,21 @@ impl Fleet {
     }
 
     fn hand_over(&self, sandbox: Sandbox, lease: Lease, record: Record, timeout: u32) -> Result<View> {
-        let record = Record {
+        let now = log::now();
+        let mut record = Record {
             token: credentials::random::<32>(),
             pause_snapshot: format!("paused-{}", credentials::random::<10>()),
-            started_at: log::now(),
-            end_at: from_now(timeout),
+            created_at: record.created_at.or(Some(now)),
+            started_at: now,
             ..record
         };
+        record.end_at = self.max_lifetime.end_of_timeout(&record, timeout);
         let id = sandbox.name().to_owned();
         self.commit(&sandbox, &record).inspect_err(|_| self.discard(&sandbox))?;
         log::info("created", json!({ "sandbox": id, "template": record.template }));
         let running = self.running(sandbox, &record);
-        let slot = Slot::new(id.clone(), record, Some(running), lease);
+        let lifetime_end = self.max_lifetime.end(&record);
+        let slot = Slot::new(id.clone(), record, Some(running), lease, lifetime_end);
         lock(&self.slots).insert(id, Arc::clone(&slot));
         Ok(slot.view())
     }

@@ -89,7 +89,7 @@ impl State {
             return sandbox.remove();
         }
         match checkpoints.get(&held.newest_checkpoint) {
-            Some(checkpoint) if sandbox.info().state != SandboxState::Running => {
+            Some(checkpoint) if is_dead(&sandbox) => {
                 tell("the sandbox is dead, so only the work up to its newest checkpoint is saved");
                 sandbox.remove()?;
                 keep_work_and_remove(&checkpoint.restore()?, false)
@@ -150,10 +150,15 @@ fn tell(message: &str) {
     let _ = writeln!(io::stderr(), "cinderbox: {message}");
 }
 
+/// One that has stopped for being idle starts again when it is needed.
+fn is_dead(sandbox: &Sandbox) -> bool {
+    !matches!(sandbox.info().state, SandboxState::Running | SandboxState::Stopped)
+}
+
 /// The library's remedies for a lost sandbox are commands on the host, which a model cannot run.
 fn explain(sandbox: &Sandbox, error: Error) -> Error {
     let is_lost = matches!(error.kind(), ErrorKind::GuestCrash | ErrorKind::GuestShutdown | ErrorKind::CpuTimeLimit);
-    if is_lost || sandbox.info().state != SandboxState::Running {
+    if is_lost || is_dead(sandbox) {
         // The rest is the guest's console, which every later call would repeat.
         return Error::new(error.kind(), error.message().lines().next().unwrap_or_default(), START_OVER);
     }
