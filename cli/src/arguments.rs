@@ -60,12 +60,14 @@ pub enum Action {
         #[command(flatten)]
         format: Format,
     },
-    /// Print a sandbox's console and its monitor's log
-    Logs {
-        name: String,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Print a sandbox's console and its monitor's log, or a job's output
+    Logs(crate::jobs::LogsArguments),
+    /// List a sandbox's background commands
+    Jobs(crate::jobs::ListArguments),
+    /// Wait for a job to end, and exit with its status
+    Wait(crate::jobs::Target),
+    /// Kill or signal a job and its descendants
+    Kill(crate::jobs::KillArguments),
     /// Show what sandboxes use: CPU, memory, disk and traffic
     Stats(crate::stats::Arguments),
     /// Change a sandbox's allowed hosts, ports or time to live
@@ -189,6 +191,9 @@ pub struct Create {
 #[derive(Args)]
 pub struct Exec {
     pub name: String,
+    /// Leave it running in the background, and print its job's id
+    #[arg(short, long)]
+    pub detach: bool,
     /// The program and its arguments
     #[arg(trailing_var_arg = true, required = true, value_name = "CMD")]
     pub argv: Vec<OsString>,

@@ -12,6 +12,7 @@ mod emulate;
 mod env_file;
 mod habits;
 mod images;
+mod jobs;
 mod labels;
 mod manuals;
 mod mcp;
@@ -85,7 +86,10 @@ fn perform(action: Action) -> Result<u8> {
         Action::Stop { names } => sandboxes::for_each(&names, Sandbox::stop),
         Action::Start { names } => sandboxes::for_each(&names, Sandbox::start),
         Action::Inspect { name, .. } => output::print_json(&Store::open()?.sandbox(&name)?.info()).map(|()| 0),
-        Action::Logs { name, format } => sandboxes::logs(&name, format).map(|()| 0),
+        Action::Logs(arguments) => jobs::logs(&arguments),
+        Action::Jobs(arguments) => jobs::list(&arguments).map(|()| 0),
+        Action::Wait(target) => jobs::wait(&target),
+        Action::Kill(arguments) => jobs::kill(&arguments).map(|()| 0),
         Action::Rm { names, force } => sandboxes::remove(&names, force),
         Action::Gc(format) => sandboxes::collect_garbage(format).map(|()| 0),
         Action::Snapshot(action) => snapshots::perform(action),

@@ -51,7 +51,10 @@ pub fn run(arguments: arguments::Run) -> Result<u8> {
     })
 }
 
-pub fn exec(arguments::Exec { name, argv, process }: arguments::Exec) -> Result<u8> {
+pub fn exec(arguments::Exec { name, detach, argv, process }: arguments::Exec) -> Result<u8> {
+    if detach {
+        return crate::jobs::detach(&name, argv, process);
+    }
     reported(process.report.clone().as_deref(), || {
         let command = process.command(argv)?;
         attend(Store::open()?.sandbox(&name)?.exec(&command)?, &command)
@@ -136,7 +139,7 @@ fn forward_input(mut input: Input) {
 }
 
 /// One of this process's output streams, unbuffered.
-struct Stream(BorrowedFd<'static>);
+pub struct Stream(pub BorrowedFd<'static>);
 
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

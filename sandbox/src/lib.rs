@@ -40,8 +40,8 @@ mod workspace;
 
 pub use admin::Collected;
 pub use agent::{
-    Control, Copied, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files, Follower, Input, Job, JobEvent,
-    JobInfo, Output, Process, Watcher,
+    Control, Copied, Detached, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files, Follower, Input, Job,
+    JobEvent, JobInfo, JobLog, JobOutput, JobRecord, Output, Process, Watcher,
 };
 pub use base::{Error, ErrorKind, Result, format_size, printable, printable_json};
 #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! The library's jobs, and its single operations on files.
+//! Jobs, in the library and on the command line, and the library's single operations on files.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -7,8 +7,9 @@ use std::time::Duration;
 use cinderbox_sandbox::{
     Command, ErrorKind, FileEventKind, FileKind, Follower, JobEvent, Options, Sandbox, Settings, Store, TerminalSize,
 };
+use serde_json::{Value, json};
 
-use crate::harness::{assert_same_bytes, noise, wait_until};
+use crate::harness::{Call, Guest, Home, Scratch, assert_same_bytes, noise, wait_until};
 
 /// Removed when dropped.
 struct Temporary(Sandbox);
@@ -88,6 +89,155 @@ fn jobs_are_followed_by_several_and_live_on_in_a_fork() {
     let job = sandbox.job(follower.pid());
     job.resize(TerminalSize { rows: 30, columns: 100 }).and_then(|()| job.write(b"x\n")).unwrap();
     assert_eq!(finish(follower), (b"x\r\n30 100\r\n".into(), 0));
+}
+
+/// Starts `script` with `exec -d`, and returns the job's id.
+#[track_caller]
+fn detach(guest: &Guest<'_>, options: &[&str], script: &str) -> String {
+    guest.exec(&[&["-d"], options].concat(), &["sh", "-c", script]).ok().trim().into()
+}
+
+/// `cinderbox WORDS NAME JOB`.
+fn on_job(guest: &Guest<'_>, words: &[&str], job: &str) -> Call {
+    guest.home.cinderbox(&[words, &[&guest.name, job]].concat())
+}
+
+/// The status and the ending of each job.
+fn endings(guest: &Guest<'_>) -> Value {
+    let jobs = guest.home.json(&["jobs", &guest.name]);
+    jobs.as_array().unwrap().iter().map(|job| json!([job["status"], job["ending"]])).collect()
+}
+
+#[test]
+fn a_background_command_is_read_signalled_and_waited_for_any_number_of_times() {
+    let home = Home::shared();
+    let guest = &home.create(&[]);
+    // The shell ends only when the signal has also reached a child in a session of its own.
+    let script = "trap 'wait; echo bye; exit 3' TERM; echo err >&2; setsid sh -c 'pwd; exec sleep 600' & wait";
+    let job = &detach(guest, &[], script);
+    let mut follower = on_job(guest, &["logs", "-f"], job).spawn();
+    follower.expect_line("/");
+    let so_far = on_job(guest, &["logs"], job).finish();
+    assert_eq!((&*so_far.exited(0).text(), &*so_far.stderr), ("/\n", "err\n"));
+    assert_eq!(endings(guest), json!([[null, null]]));
+
+    on_job(guest, &["kill", "-s", "term"], job).ok();
+    assert_eq!(follower.finish().exited(0).text(), "bye\n");
+    for _ in 0..2 {
+        assert_eq!(on_job(guest, &["wait"], job).finish().exited(3).text(), "");
+    }
+    assert_eq!(on_job(guest, &["logs", "-f"], job).finish().text(), "/\nbye\n");
+    assert_eq!(endings(guest), json!([[3, "exit"]]));
+
+    on_job(guest, &["kill"], job).finish().exited(125).said("has ended");
+    on_job(guest, &["wait"], "999").finish().failed("there is no job 999", "cinderbox jobs");
+    guest.exec(&["-d"], &["no-such-program"]).finish().exited(127).said("not found");
+    guest.exec(&["-di"], &["cat"]).finish().failed("-i cannot go with -d", "leave it out");
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn jobs_live_on_in_a_stopped_a_forked_and_a_restored_sandbox() {
+    let home = Home::with_template();
+    let guest = &home.create(&["-e", "A=b", "-w", "/tmp", "-u", "1000"]);
+    let ended = &detach(guest, &[], "echo $A $PWD $(id -u); exit 7");
+    let running = &detach(guest, &[], "echo before; until test -e go; do sleep 0.2; done; echo after");
+    let mut cut_off = on_job(guest, &["logs", "-f"], running).spawn();
+    cut_off.expect_line("before");
+    let mut own_logs = home.cinderbox(&["logs", "-f", &guest.name]).spawn();
+    guest.exec(&["-u", "root"], &["sh", "-c", "echo hello >/dev/console"]).ok();
+    own_logs.expect_line("console: hello");
+    guest.save("s");
+    let copies = [guest.fork(1).remove(0), home.create(&["--from", "s"])];
+
+    home.cinderbox(&["stop", &guest.name]).ok();
+    cut_off.finish().exited(125).said("stopped");
+    assert!(!own_logs.finish().ok().contains("hello"));
+    home.cinderbox(&["start", &guest.name]).ok();
+    for guest in copies.iter().chain([guest]) {
+        let later = detach(guest, &[], "touch /tmp/go");
+        assert!(![ended, running].contains(&&later));
+        on_job(guest, &["wait"], running).ok();
+        on_job(guest, &["wait"], ended).finish().exited(7);
+        assert_eq!(
+            [ended, running].map(|job| on_job(guest, &["logs"], job).ok()),
+            ["b /tmp 1000\n", "before\nafter\n"]
+        );
+    }
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_stalled_reader_holds_no_job_up_and_is_told_what_it_has_missed() {
+    const LEN: usize = 6_888_896;
+    let home = Home::shared();
+    let guest = &home.create(&[]);
+    let job = &detach(guest, &[], "echo ready; until test -e /go; do sleep 0.2; done; seq 1000000");
+    let mut stalled = on_job(guest, &["logs", "-f"], job).spawn();
+    stalled.expect_line("ready");
+    guest.sh("touch /go");
+    on_job(guest, &["wait"], job).ok();
+    for (outcome, len) in [(stalled.finish(), LEN), (on_job(guest, &["logs"], job).finish(), LEN + "ready\n".len())] {
+        let dropped = outcome.stderr.lines().map(|line| line.split(' ').nth(1).unwrap().parse::<usize>().unwrap());
+        assert_eq!(outcome.exited(0).stdout.len() + dropped.sum::<usize>(), len, "{outcome:?}");
+        assert!(outcome.stdout.len() >= 1 << 20 && outcome.stdout.ends_with(b"\n999999\n1000000\n"));
+        outcome.said("bytes of output were dropped");
+    }
+
+    // However fast a job writes, one look at its log has no holes.
+    let busy = &detach(guest, &[], "exec yes");
+    let look = || on_job(guest, &["logs"], busy).finish();
+    wait_until("its log is full", || !look().stderr.is_empty());
+    let outcome = look();
+    assert!(outcome.stdout.len() >= 1 << 20 && outcome.stderr.lines().count() == 1, "{outcome:?}");
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_time_limit_spares_what_a_job_that_ended_in_time_has_left() {
+    let (home, scratch) = (Home::shared(), Scratch::new());
+    let guest = &home.create(&["--audit", &scratch.path("audit")]);
+    let quick = &detach(guest, &["--timeout", "4"], "setsid sleep 601 &");
+    // By its end, both the guest's and the host's limits of the first have passed.
+    let slow = &detach(guest, &["--timeout", "7"], "setsid sleep 602 & wait");
+    guest.exec(&["-d"], &["/etc/passwd"]).finish().exited(126);
+    on_job(guest, &["wait"], slow).finish().exited(124).said("time limit of 7s");
+    assert_eq!(endings(guest), json!([[0, "exit"], [124, "time_limit"]]));
+    wait_until("only the first one's child is left", || guest.sh("pgrep -a sleep | cut -d' ' -f3") == "601\n");
+    on_job(guest, &["kill"], quick).ok();
+    wait_until("that is gone too", || guest.sh("pgrep sleep || true").is_empty());
+
+    home.cinderbox(&["rm", &guest.name]).ok();
+    let log = std::fs::read_to_string(scratch.path("audit")).unwrap();
+    let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let lines = lines.filter(|line| line["event"] == "command" || line["event"] == "command_end").take(6);
+    let logged: Value =
+        lines.map(|line| json!([line["command"], line["timeout_ms"].as_f64(), line["status"]])).collect();
+    let unknown = json!([
+        [1, 4000.0, null],
+        [1, null, null],
+        [2, 7000.0, null],
+        [2, null, null],
+        [3, null, null],
+        [3, null, 126]
+    ]);
+    assert_eq!(logged, unknown);
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn the_host_keeps_the_time_limit_of_a_job_that_has_stopped_the_agent() {
+    const STOP_AGENT: &str = "import ctypes, time; assert ctypes.CDLL(None).ptrace(16, 1, 0, 0) == 0; time.sleep(3000)";
+    let home = Home::shared();
+    let create = || home.guest(home.cinderbox(&["create"]).env("CINDERBOX_START_TIMEOUT", "30").ok().trim());
+    let (detached, spawned) = (create(), create());
+    detached.exec(&["-d", "--timeout", "20"], &["python3", "-c", STOP_AGENT]).ok();
+    let mut command = Command::new(["python3", "-c", STOP_AGENT]);
+    command.timeout = Some(Duration::from_secs(20));
+    drop(Store::open().unwrap().sandbox(&spawned.name).unwrap().spawn(&command, "").unwrap());
+    for guest in [detached, spawned] {
+        assert!(guest.wait_until_dead().contains("killed to stop a command"));
+    }
 }
 
 #[test]

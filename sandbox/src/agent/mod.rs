@@ -2,6 +2,7 @@
 //!
 //! A [`Transport`] leads to one agent. Every request goes over a [`Connection`] of its own.
 
+pub mod background;
 mod connection;
 pub mod copy;
 pub mod denials;
@@ -11,12 +12,13 @@ mod input;
 mod job;
 mod process;
 mod socket;
-mod time_limit;
+pub mod time_limit;
 mod transfers;
 mod transport;
 
 use cinderbox_protocol::{Granted, Request, Wake};
 
+pub use self::background::{Detached, JobLog, JobOutput, JobRecord};
 pub use self::connection::{Connection, Frame, refusal};
 pub use self::copy::Copied;
 pub use self::denials::Notice;

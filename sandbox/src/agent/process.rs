@@ -200,7 +200,7 @@ impl Drop for Process {
 }
 
 /// The report for a program that is missing or cannot run. Anything else that the agent refuses is an error.
-fn failed_start(failure: Failure, message: &str) -> Result<Report> {
+pub(super) fn failed_start(failure: Failure, message: &str) -> Result<Report> {
     let error = refusal(failure, message);
     let (ending, status, remedy) = match failure {
         Failure::NotFound => (Ending::NotFound, 127, "check its name, and that the image has it"),

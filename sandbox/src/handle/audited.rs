@@ -40,6 +40,13 @@ impl LoggedCommand {
         on_exit(&mut command, Arc::new(logged));
         Ok(command)
     }
+
+    /// Waits until the log says that the ending is unknown. An end of the sandbox is then not taken for the command's.
+    pub fn leave(self) {
+        if self.supervisor.shutdown(std::net::Shutdown::Write).is_ok() {
+            let _ = control::receive::<Answer>(&self.supervisor);
+        }
+    }
 }
 
 impl ExitCallback for LoggedCommand {

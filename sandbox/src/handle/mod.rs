@@ -1,12 +1,14 @@
 //! [`Sandbox`], the handle on a named sandbox, and every method of it.
 
 mod audited;
+mod background;
 mod checkpoint;
 mod commands;
 mod commit;
 mod create;
 mod defaults;
 mod files;
+mod follow_logs;
 mod info;
 mod lifetime;
 mod origin;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use cinderbox_protocol::{Bytes, RecordType, Request, Start};
 pub use cinderbox_relay::probes as egress;
 
-use crate::agent::{Connection, Copied, Files, Job, JobInfo, Process, Transport, copy};
+use crate::agent::{Connection, Copied, Files, Job, JobInfo, JobLog, JobRecord, Process, Transport, background, copy};
 use crate::audit::{Feed, Log};
 use crate::base::{Context, Result};
 use crate::network::{Gateway, Handover};
@@ -49,6 +49,18 @@ impl MockAgent {
 
     pub fn jobs(self) -> Result<Vec<JobInfo>> {
         Job::list(&(Arc::new(self) as Arc<dyn Transport>))
+    }
+
+    pub fn job_records(self) -> Result<Vec<JobRecord>> {
+        background::list(&(Arc::new(self) as Arc<dyn Transport>))
+    }
+
+    pub fn wait_for_job(self) -> Result<Report> {
+        background::wait(&(Arc::new(self) as Arc<dyn Transport>), 1)
+    }
+
+    pub fn job_log(self, follow: bool) -> Result<JobLog> {
+        JobLog::open(Arc::new(self), 1, follow)
     }
 
     /// Logs what the socket holds already.

@@ -1,6 +1,7 @@
 //! What the agent sends, as the host reads it for a command, a copy and the audit log. Output arrives unchanged,
 //! and all other text of the guest's is short and safe to print.
 
+mod background;
 mod calls;
 mod copy;
 mod questions;
@@ -24,12 +25,13 @@ const MAX_HEAP: usize = 1 << 20;
 
 pub fn agent(bytes: &[u8]) {
     let input = &mut Input(bytes);
-    match input.below(5) {
+    match input.below(6) {
         0 => command(input),
         1 => copy::copy_out(input),
         2 => copy::apply(input),
         3 => calls::call(input),
-        _ => audit(input),
+        4 => audit(input),
+        _ => background::call(input),
     }
 }
 
