@@ -36,6 +36,8 @@ pub struct Machine {
     base: Contents,
     /// Whether the disk's blocks that were last sent have been stored.
     base_has_sent_blocks: bool,
+    /// From the start of a copy ahead until the save. What it sent counts on the pages staying private.
+    has_copied_ahead: bool,
     keeps_scratch: bool,
     pagemap: Arc<Pagemap>,
     pub bus: &'static Bus,
@@ -156,6 +158,7 @@ impl Machine {
                 memory,
                 base,
                 base_has_sent_blocks: false,
+                has_copied_ahead: false,
                 keeps_scratch,
                 pagemap,
                 bus,

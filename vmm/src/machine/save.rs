@@ -43,7 +43,7 @@ impl CopyAhead {
 impl Machine {
     pub fn begin_copy_ahead(&mut self, to: File) -> Result<CopyAhead> {
         self.scratch.disk.forget_sent();
-        self.base_has_sent_blocks = false;
+        (self.base_has_sent_blocks, self.has_copied_ahead) = (false, true);
         let memory = self.changed_pages()?.into_iter().map(|run| (Space::Memory, run));
         let disk = self.scratch.disk.unsent_blocks().into_iter().map(|run| (Space::Disk, run));
         let mut left: VecDeque<_> = memory.chain(disk).collect();
@@ -84,6 +84,9 @@ impl Machine {
     /// Drops the guest's own copies of the pages that still equal the base. A lock that was taken and released is
     /// enough to make one, and so is the CPU's walk through a page table.
     pub fn share_unchanged(&self, paused: &Paused<'_>) {
+        if self.has_copied_ahead {
+            return;
+        }
         let pieces = self.changed_pages().unwrap_or_default().into_iter();
         let stored = pieces.flat_map(|run| self.base.table(Space::Memory).pieces(run)).filter(|it| it.source.is_some());
         let mut original = vec![0; byte_len(1)];
@@ -117,6 +120,7 @@ impl Machine {
     }
 
     pub fn send_changes(&mut self, pages: &[Range<u64>], to: File, paused: &Paused<'_>) -> io::Result<()> {
+        self.has_copied_ahead = false;
         if !std::mem::take(&mut self.base_has_sent_blocks) {
             self.scratch.disk.forget_sent();
         }
