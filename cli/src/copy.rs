@@ -60,7 +60,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn source(name: &str) -> Result<Sandbox> {
     let sandbox = Store::open()?.sandbox(name)?;
     if sandbox.info().state == SandboxState::Dead {
-        output::complain(format_args!("the sandbox {name} is dead: files lack what had not yet reached its disk"));
+        output::complain(format_args!(
+            "the sandbox {name} is dead: files that changed in its last half minute may be old or damaged"
+        ));
     }
     Ok(sandbox)
 }

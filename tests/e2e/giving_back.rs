@@ -19,7 +19,7 @@ fn a_deleted_file_leaves_the_hosts_disk_and_the_next_snapshot() {
     guest.sh("yes | dd of=/file bs=1M count=24 iflag=fullblock conv=fsync status=none; echo kept >/small");
     assert!(guest.stat("disk_bytes") >= 24.0 * MIB && guest.stat("private_memory_bytes") >= 24.0 * MIB);
     guest.sh("rm /file");
-    assert!(guest.stat("disk_bytes") < MIB);
+    assert!(guest.stat("disk_bytes") < 5.0 * MIB);
     assert!(saved_mib(&guest, "lean", "added_bytes") < 8.0);
     assert_eq!(home.sh(&["--from", "lean"], "cat /small").ok(), "kept\n");
 }

@@ -28,7 +28,7 @@ impl Sandbox {
     /// copy writes through one; even `to` itself is followed only if it ends with a slash.
     ///
     /// A stopped sandbox stays stopped, unless it has kept its supervisor. Of a dead one, this reads what had reached its
-    /// disk: the writes of its last half minute may be missing, unless they were synced.
+    /// disk: a file that changed in its last half minute may be old or damaged, unless it was synced.
     pub fn copy_out(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<Copied> {
         let (shape, image) = (&self.record.shape, &self.record.image);
         let limit = shape.disk.saturating_add(shape.memory).saturating_add(image.len);

@@ -1,5 +1,6 @@
 //! The scratch disk: a snapshot's disk, under a sparse private file that holds each block written since.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -13,6 +14,10 @@ use super::buffers::Buffers;
 use super::disk::Disk;
 use crate::to_usize;
 
+/// ext4 discards a replaced file's blocks at once, but its disk names them for up to half a minute more. So that a crash
+/// leaves the old file and not zeros, discards of up to so many blocks stay in the file, up to so many in all.
+const SPARED: (u64, u64) = (256, 1024);
+
 pub struct Scratch {
     size: u64,
     base: Contents,
@@ -21,8 +26,10 @@ pub struct Scratch {
     start: u64,
     /// The blocks in `private`.
     written: Bits,
-    /// Those that read as zeros, unless they are written.
+    /// Those that read as zeros, wherever they are.
     discarded: Bits,
+    /// The latest small discards, and their blocks in all.
+    spared: (VecDeque<Range<u64>>, u64),
     /// Those that a save has sent, and the guest has not changed again.
     sent: Bits,
 }
@@ -33,7 +40,16 @@ struct Bits(Vec<u64>);
 impl Scratch {
     pub fn new(size: u64, base: Contents, private: File) -> Self {
         let none = || Bits(vec![0; to_usize((size / PAGE).div_ceil(64))]);
-        Self { size, base, private, start: 0, written: none(), discarded: none(), sent: none() }
+        Self {
+            size,
+            base,
+            private,
+            start: 0,
+            written: none(),
+            discarded: none(),
+            spared: Default::default(),
+            sent: none(),
+        }
     }
 
     /// Has the private file [say which blocks it holds](scratch), for when this process is gone.
@@ -83,13 +99,22 @@ impl Scratch {
 
     /// Brings a block into the private file, so that a part of it can be written.
     fn copy_up(&mut self, block: u64) -> io::Result<()> {
-        if self.written.has(block) {
+        if self.written.has(block) && !self.discarded.has(block) {
             return Ok(());
         }
         let mut bytes = vec![0; byte_len(1)];
         self.read(block * PAGE, buffers(&mut bytes))?;
         buffers(&mut bytes).write_to(&self.private, self.start + block * PAGE)?;
+        self.discarded.set(block..block + 1, false);
         self.mark_written(block..block + 1, true)
+    }
+
+    /// A host that cannot punch holes keeps their room until the next save.
+    fn punch(&mut self, blocks: Range<u64>) {
+        let (offset, len) = (self.start + blocks.start * PAGE, (blocks.end - blocks.start) * PAGE);
+        let _ = self.mark_written(blocks, false);
+        let _ =
+            rustix::fs::fallocate(&self.private, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
     }
 
     fn read_base(&self, mut offset: u64, mut data: Buffers<'_>) -> io::Result<()> {
@@ -115,15 +140,15 @@ impl Disk for Scratch {
     }
 
     fn read(&self, mut offset: u64, mut data: Buffers<'_>) -> io::Result<()> {
-        let place = |block| (self.written.has(block), !self.written.has(block) && self.discarded.has(block));
+        let place = |block| (self.discarded.has(block), self.written.has(block));
         while !data.is_empty() {
             let mut blocks = blocks(offset, &data);
             let first = place(blocks.start);
             let end = blocks.find(|&block| place(block) != first).unwrap_or(blocks.end) * PAGE;
             let part = data.take(to_usize(end - offset));
             match first {
-                (true, _) => part.read_from(&self.private, self.start + offset)?,
-                (_, true) => part.fill_with_zeros(),
+                (true, _) => part.fill_with_zeros(),
+                (_, true) => part.read_from(&self.private, self.start + offset)?,
                 _ => self.read_base(offset, part)?,
             }
             offset = end;
@@ -141,23 +166,28 @@ impl Disk for Scratch {
         // A write that fails may have changed some of them.
         self.sent.set(blocks.clone(), false);
         data.write_to(&self.private, self.start + offset)?;
+        self.discarded.set(blocks.clone(), false);
         self.mark_written(blocks, true)
     }
 
-    /// Only whole blocks go. A host that cannot punch holes keeps their room until the next save.
+    /// Only whole blocks go.
     fn discard(&mut self, bytes: Range<u64>) {
-        let blocks = bytes.start.div_ceil(PAGE)..bytes.end / PAGE;
+        let (blocks, (longest, most)) = (bytes.start.div_ceil(PAGE)..bytes.end / PAGE, SPARED);
         self.discarded.set(blocks.clone(), true);
         self.sent.set(blocks.clone(), false);
-        if self.written.has_any(blocks.clone()) {
-            let (offset, len) = (self.start + blocks.start * PAGE, (blocks.end - blocks.start) * PAGE);
-            let _ = self.mark_written(blocks, false);
-            let _ = rustix::fs::fallocate(
-                &self.private,
-                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                offset,
-                len,
-            );
+        if !self.written.has_any(blocks.clone()) {
+            return;
+        } else if self.start == 0 || blocks.end - blocks.start > longest {
+            return self.punch(blocks);
+        }
+        self.spared.1 += blocks.end - blocks.start;
+        self.spared.0.push_back(blocks);
+        while self.spared.1 > most
+            && let Some(oldest) = self.spared.0.pop_front()
+        {
+            self.spared.1 -= oldest.end - oldest.start;
+            let unwritten: Vec<_> = changes::runs(oldest.clone().map(|block| self.discarded.has(block))).collect();
+            unwritten.into_iter().for_each(|run| self.punch(oldest.start + run.start..oldest.start + run.end));
         }
     }
 }

@@ -66,6 +66,21 @@ fn send_over(base: &Contents, disk: &mut Scratch, writer: LayerWriter) -> Conten
     changes::receive(&mut &sender.stream()[..], SHAPE, base, writer).unwrap()
 }
 
+#[test]
+fn the_latest_small_discards_stay_in_a_recoverable_file_and_older_ones_go_unless_they_were_written_again() {
+    let (shape, file) = (Shape { disk: 16 << 20, ..SHAPE }, tempfile::tempfile().unwrap());
+    let disk = Scratch::new(shape.disk, Contents::default(), file.try_clone().unwrap()).recoverable(true);
+    let mut driver = Driver::new(Block::new(disk));
+    driver.write(0, &vec![1; 8 << 20], 1 << 20).unwrap();
+    driver.discard(0, 2048, 0).unwrap();
+    driver.write(8, &[2; 4096], 4096).unwrap();
+    (1..8).for_each(|mib| driver.discard(mib * 2048, 2048, 0).unwrap());
+    let mut found = vec![0; 8 << 20];
+    scratch::overlay(shape, &Contents::default(), vec![file]).unwrap().read(Space::Disk, 0, &mut found).unwrap();
+    assert_eq!([0, 4096, (4 << 20) - 1, 4 << 20].map(|at| found[at]), [0, 2, 0, 1]);
+    assert_eq!([8, 15_000].map(|sector| driver.read(sector, 512, 512).unwrap()[0]), [2, 0]);
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
