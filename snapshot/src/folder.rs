@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::contents::CHUNK_PAGES;
-use crate::{Contents, Error, Manifest, Mount, PAGE, Result, byte_len};
+use crate::{Contents, Error, Layer, Manifest, Mount, PAGE, Result, byte_len};
 
 pub const STATE_FILE: &str = "state";
 pub const IMAGE_FILE: &str = "image";
@@ -62,13 +62,7 @@ impl Manifest {
 
     /// Removes the layers in `folder` that this snapshot does not use.
     pub fn remove_unused_layers(&self, folder: &Path) -> io::Result<()> {
-        for entry in std::fs::read_dir(folder)? {
-            let name = entry?.file_name().to_string_lossy().into_owned();
-            if name.starts_with(crate::layer::PREFIX) && !self.shared_files().any(|used| used == name) {
-                std::fs::remove_file(folder.join(name))?;
-            }
-        }
-        Ok(())
+        remove_layers(folder, &self.layers)
     }
 
     /// Completes `folder`, which holds the shared files already. Syncing and naming it are the caller's part.
@@ -79,6 +73,17 @@ impl Manifest {
         let mut state = File::options().write(true).create_new(true).mode(0o400).open(folder.join(STATE_FILE))?;
         state.write_all(&bytes)
     }
+}
+
+/// Removes the layers in `folder`, but for those that are `kept`.
+pub fn remove_layers(folder: &Path, kept: &[Layer]) -> io::Result<()> {
+    for entry in std::fs::read_dir(folder)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if name.starts_with(crate::layer::PREFIX) && kept.iter().all(|layer| layer.id.file_name() != name) {
+            std::fs::remove_file(folder.join(name))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn read_manifest(folder: &Path) -> Result<Manifest> {

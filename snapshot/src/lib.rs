@@ -25,7 +25,7 @@ use std::ops::Range;
 pub use baseline::CpuBaseline;
 pub use compact::Caps;
 pub use contents::{Contents, Space};
-pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest};
+pub use folder::{IMAGE_FILE, STATE_FILE, Snapshot, checksum, read_manifest, remove_layers};
 pub use layer::{Layer, LayerId, LayerWriter, Reserve};
 pub use manifest::{Guest, Image, Manifest, Shape};
 pub use mount::Mount;

@@ -234,9 +234,11 @@ fn a_stopped_sandbox_can_be_saved_and_forked_and_is_started_once_by_many() {
 
     // Its disk now lies in several layers and a scratch file.
     guest.sh("mkdir /out; seq 100000 >/out/new; mv /usr/share/zoneinfo/Europe /out/moved; rm /etc/issue; sync");
+    // Only the old file's blocks are discarded at once, so either file may be found, and both are as long.
+    guest.sh("sed -i s/1/2/ /out/new");
     guest.signal("supervisor", Signal::KILL);
     guest.wait_until_dead();
-    assert_eq!((fetch(&guest, "/file").len(), fetch(&guest, "/out/new").len()), (4, 588_895));
+    assert_eq!((fetch(&guest, "/file").len(), fetch(&guest, "/out/new").lines().count()), (4, 100_000));
     let (scratch, from) = (Scratch::new(), |path: &str| format!("{}:{path}", guest.name));
     home.cinderbox(&["cp", &from("/out/moved/Berlin"), &scratch.path("")]).finish().exited(0).said("is dead");
     home.cinderbox(&["cp", &from("/etc/issue"), &scratch.path("")]).finish().failed("no such file", "");
@@ -247,4 +249,30 @@ fn a_bad_label_is_refused() {
     for label in ["=a", "a=\x1b[2J", &format!("a={}", "x".repeat(4097))] {
         Home::shared().cinderbox(&["create", "--label", label]).finish().failed("is not valid", "4 KiB");
     }
+}
+
+#[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn a_stop_that_fails_leaves_the_sandbox_running_and_nothing_behind() {
+    let home = Home::with_template();
+    let guest = home.create(&[]);
+    guest.sh("echo kept >/dev/shm/file");
+    let folder = home.root().join("sandboxes").join(&guest.name);
+    let layers = || {
+        fs::read_dir(&folder)
+            .unwrap()
+            .filter(|it| it.as_ref().unwrap().path().to_string_lossy().contains("layer-"))
+            .count()
+    };
+    let before = layers();
+    fs::create_dir(folder.join("state.draft")).unwrap();
+    guest.call("stop", &[]).finish().failed("cannot stop", "");
+    assert_eq!((guest.sh("cat /dev/shm/file"), layers()), ("kept\n".into(), before));
+    fs::remove_dir(folder.join("state.draft")).unwrap();
+    fs::create_dir(folder.join("stopped.draft")).unwrap();
+    guest.call("stop", &[]).finish().failed("cannot stop", "");
+    guest.sh("echo more >>/dev/shm/file");
+    fs::remove_dir(folder.join("stopped.draft")).unwrap();
+    ["stop", "start"].into_iter().for_each(|command| drop(guest.call(command, &[]).ok()));
+    assert_eq!(guest.sh("cat /dev/shm/file"), "kept\nmore\n");
 }

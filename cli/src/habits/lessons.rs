@@ -82,6 +82,7 @@ const FLAGS: &[(&str, &str, &str)] = &[
     ),
     (PROCESS, "--group-add", "give the group with -u USER:GROUP"),
     ("build", "--rm --force-rm --load --progress", "leave it out; a build prints its steps, and stores only its image"),
+    ("kill", "-1 -2 -3 -9 -I -K -H -T -U", "name the signal with -s, as in `cinderbox kill -s TERM NAME JOB`"),
     ("exec", "--rm", "leave it out; `cinderbox rm NAME` removes the sandbox"),
     ("stop", "-t --time --timeout -s --signal", "leave it out; processes are saved as they are, and get no signal"),
     ("start", "-a --attach -i --interactive", "start it, then use `cinderbox exec -it NAME CMD`"),

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::expiry::Deadline;
 use super::idle::Idleness;
@@ -15,6 +16,9 @@ use crate::base::{Context, Error, ErrorKind, Result, lock};
 use crate::store::staging;
 use crate::types::Report;
 use crate::workspace::NamedWorkspace;
+
+/// The status file is all that tells what a sandbox has used, if its supervisor is killed.
+const STALEST_STATUS: Duration = Duration::from_secs(60);
 
 impl Supervisor {
     /// Returns when the sandbox is stopped or has ended, which it does at the latest when its `liveness` socket closes.
@@ -118,7 +122,7 @@ impl Supervisor {
             let _ = self.folder.write_status(&self.status());
             let Some(until_idle) = self.stop_if_idle(&instance, &mut idleness) else { continue };
             let (monitor, left) = (&instance.vm.monitor, lock(&self.deadline).left());
-            let wait = left.min(until_idle).min(self.enforce_time_limits());
+            let wait = left.min(until_idle).min(self.enforce_time_limits()).min(STALEST_STATUS);
             if monitor.wait_for_news(wait) && monitor.wait_for_ending(STATUS_INTERVAL).is_some() {
                 return false;
             }

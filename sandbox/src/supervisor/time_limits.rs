@@ -9,20 +9,26 @@ use super::{STATUS_INTERVAL, Supervisor, spawn};
 use crate::agent::Transport;
 use crate::base::{Result, lock};
 
-/// Each command's id in the guest, and when to kill it.
-pub struct TimeLimits(Vec<(u64, Instant)>);
+/// By each command's id in the guest.
+pub struct TimeLimits {
+    waiting: Vec<(u64, Instant)>,
+    /// Those whose kill has begun. A stop may come first, and then has to store them.
+    due: Vec<u64>,
+}
 
 impl TimeLimits {
     pub fn with_left(limits: &[(u64, Duration)]) -> Self {
-        Self(limits.iter().filter_map(|&(id, left)| Some((id, Instant::now().checked_add(left)?))).collect())
+        let waiting = limits.iter().filter_map(|&(id, left)| Some((id, Instant::now().checked_add(left)?)));
+        Self { waiting: waiting.collect(), due: Vec::new() }
     }
 
     pub fn left(&self) -> Vec<(u64, Duration)> {
-        self.0.iter().map(|&(id, at)| (id, at.saturating_duration_since(Instant::now()))).collect()
+        let waiting = self.waiting.iter().map(|&(id, at)| (id, at.saturating_duration_since(Instant::now())));
+        waiting.chain(self.due.iter().map(|&id| (id, Duration::ZERO))).collect()
     }
 
     fn remove(&mut self, id: u64) {
-        self.0.retain(|(other, _)| *other != id);
+        self.waiting.retain(|(other, _)| *other != id);
     }
 }
 
@@ -30,9 +36,10 @@ impl Supervisor {
     /// Kills the command `id` `after` a time, unless `client` sends a byte first. If it only hangs up, the limit stays.
     pub(super) fn limit_time(&self, id: u64, after: Duration, mut client: &UnixStream) -> Result<()> {
         if after.is_zero() {
+            lock(&self.time_limits).due.push(id);
             return self.kill(id);
         }
-        lock(&self.time_limits).0.extend(Instant::now().checked_add(after).map(|at| (id, at)));
+        lock(&self.time_limits).waiting.extend(Instant::now().checked_add(after).map(|at| (id, at)));
         self.ring();
         if client.read_exact(&mut [0]).is_ok() {
             lock(&self.time_limits).remove(id);
@@ -43,17 +50,22 @@ impl Supervisor {
     /// Kills the commands whose time is up, and returns how long it is until the next one's.
     pub(super) fn enforce_time_limits(self: &Arc<Self>) -> Duration {
         let (mut limits, now) = (lock(&self.time_limits), Instant::now());
-        let due: Vec<_> = limits.0.extract_if(.., |(_, at)| *at <= now).map(|(id, _)| id).collect();
+        let due: Vec<_> = limits.waiting.extract_if(.., |(_, at)| *at <= now).map(|(id, _)| id).collect();
         let (supervisor, ids) = (Arc::clone(self), due.clone());
         // A guest may take its time to confirm, and the sandbox's own end must not wait for that.
         if !due.is_empty() && spawn(move || ids.into_iter().for_each(|id| _ = supervisor.kill(id))).is_err() {
-            limits.0.extend(due.into_iter().map(|id| (id, now + STATUS_INTERVAL)));
+            limits.waiting.extend(due.into_iter().map(|id| (id, now + STATUS_INTERVAL)));
+        } else {
+            limits.due.extend(due);
         }
-        limits.0.iter().map(|(_, at)| at.saturating_duration_since(now)).min().unwrap_or(Duration::MAX)
+        limits.waiting.iter().map(|(_, at)| at.saturating_duration_since(now)).min().unwrap_or(Duration::MAX)
     }
 
     fn kill(&self, id: u64) -> Result<()> {
         // A guest that is paused for a save cannot confirm.
-        self.guest_alone().map(|(guest, _turn)| guest.kill(id))
+        let (guest, _turn) = self.guest_alone()?;
+        guest.kill(id);
+        lock(&self.time_limits).due.retain(|other| *other != id);
+        Ok(())
     }
 }

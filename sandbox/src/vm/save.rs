@@ -8,8 +8,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cinderbox_snapshot::{
-    ARCHITECTURE, Caps, Contents, Layer, LayerId, LayerWriter, Manifest, PAGE, Space, WorkingSet, changes,
-    split_at_huge_pages,
+    ARCHITECTURE, Caps, Contents, Layer, LayerId, LayerWriter, Manifest, PAGE, STATE_FILE, Space, WorkingSet, changes,
+    read_manifest, remove_layers, split_at_huge_pages,
 };
 use cinderbox_vmm::control::{Base, Command, Event};
 use minicbor::bytes::ByteVec;
@@ -144,7 +144,16 @@ impl Vm {
             last.advance(contents);
             keep(self.complete(&mut last, folder, machine, &base.contents.layers())?)
         });
-        kept.or_else(|error| self.monitor.send(&Command::Resume, &[]).and(Err(error)))
+        let Err(error) = kept else { return Ok(()) };
+        // The guest may need the room. The folder's state may be the new one already, and keeps its layers.
+        let named = match read_manifest(folder) {
+            Ok(manifest) => Some(manifest.layers),
+            Err(_) => (!folder.join(STATE_FILE).exists()).then(Vec::new),
+        };
+        if let Some(named) = named {
+            let _ = remove_layers(folder, &[named, base.contents.layers()].concat());
+        }
+        self.monitor.send(&Command::Resume, &[]).and(Err(error))
     }
 
     /// Returns the machine's state and its contents. Even if those could not be stored, the guest is then paused.
