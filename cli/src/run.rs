@@ -128,10 +128,12 @@ pub fn mention_unused_input(command: &Command) {
 }
 
 fn forward_input(mut input: Input) {
-    let mut buffer = vec![0; 256 << 10];
+    let (mut buffer, is_script) = (vec![0; 256 << 10], !rustix::termios::isatty(stdio::stdin()));
     loop {
         match patiently(stdio::stdin(), PollFlags::IN, |stdin| rustix::io::read(stdin, &mut buffer)) {
             Ok(len) if len > 0 && input.write_all(&buffer[..len]).is_ok() => {}
+            // A terminal that hangs up may leave a line half typed.
+            Ok(0) if is_script => return input.end_script(),
             Ok(_) => return,
             Err(error) => return output::complain(Error::io("read standard input", &error)),
         }

@@ -24,11 +24,18 @@ pub struct Input {
     /// Present on a terminal. It can be upgraded while the process runs.
     terminal: Option<Weak<()>>,
     is_mid_line: bool,
+    is_script: bool,
 }
 
 impl Input {
     pub(super) fn new(socket: TimedSocket, terminal: Option<Weak<()>>) -> Self {
-        Self { socket, frame: Vec::new(), terminal, is_mid_line: false }
+        Self { socket, frame: Vec::new(), terminal, is_mid_line: false, is_script: false }
+    }
+
+    /// Ends an input that was whole. A last line without a newline may then get one, which runs it in a shell.
+    #[doc(hidden)]
+    pub fn end_script(mut self) {
+        self.is_script = true;
     }
 }
 
@@ -62,7 +69,7 @@ impl Drop for Input {
         if send_end(&mut self.socket).is_ok()
             && let Some(running) = self.terminal.take()
         {
-            let (socket, is_mid_line) = (self.socket.clone(), self.is_mid_line);
+            let (socket, is_mid_line) = (self.socket.clone(), self.is_mid_line && self.is_script);
             let repeat = move || repeat_end(socket, &running, is_mid_line);
             let _ = std::thread::Builder::new().name("end of input".into()).spawn(repeat);
         }
@@ -89,13 +96,17 @@ fn repeat_end(mut socket: TimedSocket, running: &Weak<()>, mut is_mid_line: bool
     }
 }
 
-/// Whether `argv` ends in a shell or an interpreter that has no script, and so can only wait for its input.
+/// Whether `argv` starts a shell or an interpreter that has no script, and so can only wait for its input.
 pub(super) fn only_prompts(argv: &[Bytes]) -> bool {
     const PROGRAMS: [&str; 11] = ["ash", "bash", "cat", "dash", "fish", "irb", "ksh", "node", "python", "sh", "zsh"];
-    let Some(word) = argv.iter().rfind(|word| !word.starts_with(b"-")) else { return false };
-    let path = String::from_utf8_lossy(word);
-    let name = path.rsplit('/').next().unwrap_or_default();
-    PROGRAMS.contains(&name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.'))
+    const WRAPPERS: [&str; 4] = ["dumb-init", "env", "sudo", "tini"];
+    let names = argv
+        .iter()
+        .filter(|word| !word.starts_with(b"-"))
+        .map(|word| String::from_utf8_lossy(word.rsplit(|byte| *byte == b'/').next().unwrap_or_default()));
+    let mut names = names.skip_while(|name| WRAPPERS.contains(&&**name) || name.contains("entrypoint"));
+    let is_version = |character: char| character.is_ascii_digit() || character == '.';
+    names.next().is_some_and(|name| PROGRAMS.contains(&name.trim_end_matches(is_version))) && names.next().is_none()
 }
 
 #[cfg(test)]
@@ -109,7 +120,7 @@ mod tests {
         for line in ["bash", "/bin/sh -l", "python3.12 -q", "docker-entrypoint.sh node"] {
             assert!(prompts(line), "{line}");
         }
-        for line in ["", "-", "top", "bash build.sh", "python3 -m http.server", "npm run dev"] {
+        for line in ["", "-", "top", "bash build.sh", "python3 -m http.server", "npm run dev", "vite --mode node"] {
             assert!(!prompts(line), "{line}");
         }
     }
