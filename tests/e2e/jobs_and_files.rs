@@ -232,9 +232,8 @@ fn the_host_keeps_the_time_limit_of_a_job_that_has_stopped_the_agent() {
     let create = || home.guest(home.cinderbox(&["create"]).env("CINDERBOX_START_TIMEOUT", "30").ok().trim());
     let (detached, spawned) = (create(), create());
     detached.exec(&["-d", "--timeout", "20"], &["python3", "-c", STOP_AGENT]).ok();
-    let mut command = Command::new(["python3", "-c", STOP_AGENT]);
-    command.timeout = Some(Duration::from_secs(20));
-    drop(Store::open().unwrap().sandbox(&spawned.name).unwrap().spawn(&command, "").unwrap());
+    let (command, limit) = (Command::new(["python3", "-c", STOP_AGENT]), Duration::from_secs(20));
+    drop(Store::open().unwrap().sandbox(&spawned.name).unwrap().spawn_within(&command, "", limit).unwrap());
     for guest in [detached, spawned] {
         assert!(guest.wait_until_dead().contains("killed to stop a command"));
     }

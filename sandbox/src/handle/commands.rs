@@ -27,12 +27,22 @@ impl Sandbox {
     /// by any program at any time, in a fork or a restored snapshot too. `label` is for [`jobs`](Self::jobs), and may
     /// have 256 KiB.
     ///
-    /// A missing or relative working folder starts at the user's home. At the time limit, the guest kills the job and
-    /// its descendants with SIGKILL. Unless the follower has seen the job end, the supervisor asks for that again a
-    /// second later, and ends a sandbox that does not confirm it. In a fork or a restored snapshot, only the guest
-    /// keeps the limit.
+    /// A missing or relative working folder starts at the user's home. The guest keeps the time limit, and kills the job
+    /// and its descendants with SIGKILL.
     pub fn spawn(&self, command: &Command, label: &str) -> Result<Follower> {
-        let (start, timeout) = (self.start_request(command)?, command.timeout.or(self.record.terms.timeout));
+        self.spawn_job(command, label, None)
+    }
+
+    /// Like [`spawn`](Self::spawn), with a `limit` that the host keeps too, whatever the command's own is. Unless the
+    /// follower has seen the job end, the supervisor demands the kill a second after it, and ends a sandbox that does not
+    /// confirm that. In a fork or a restored snapshot, only the guest keeps the limit.
+    pub fn spawn_within(&self, command: &Command, label: &str, limit: Duration) -> Result<Follower> {
+        self.spawn_job(command, label, Some(limit))
+    }
+
+    fn spawn_job(&self, command: &Command, label: &str, hosts_limit: Option<Duration>) -> Result<Follower> {
+        let timeout = command.timeout.or(self.record.terms.timeout).into_iter().chain(hosts_limit).min();
+        let start = self.start_request(command)?;
         if label.len() > MAX_LABEL {
             return Err(Error::invalid("the job's label is over 256 KiB", "shorten it"));
         }
@@ -40,7 +50,7 @@ impl Sandbox {
         let request = Request::Spawn { start, label: label.into(), time_limit_ms: milliseconds(timeout) };
         let started = Follower::open(self.remote.for_calls(), request);
         let mut follower = LoggedCommand::attach(logged, started, Follower::on_exit)?;
-        if let Some(limit) = timeout {
+        if let Some(limit) = hosts_limit {
             follower.limit_time(&*self.remote, limit).map_err(super::remote::of_sandbox)?;
         }
         Ok(follower)

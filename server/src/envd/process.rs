@@ -104,13 +104,17 @@ pub async fn start(caller: Caller, start: Start, timing: Timing) -> Result<Body>
     command.workdir = config.cwd.as_deref().filter(|cwd| !cwd.is_empty()).or(default_workdir).map(Into::into);
     command.terminal = pty.map(Pty::size);
     command.stdin = stdin.unwrap_or(true) || pty.is_some();
-    let asked = timing.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    command.timeout = asked.into_iter().chain(running.command_timeout).min();
+    command.timeout = timing.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
 
-    let sandbox = running.sandbox.clone();
+    let (sandbox, operators_limit) = (running.sandbox.clone(), running.command_timeout);
     let label = Label { config, tag, has_terminal: pty.is_some(), started_at: log::now().try_into().ok() }.encode();
+    // A client's own deadline must not cost it the whole sandbox, if a kill is slow.
+    let spawn = move || match operators_limit {
+        Some(limit) => sandbox.spawn_within(&command, &label, limit),
+        None => sandbox.spawn(&command, &label),
+    };
     // A missing program is a bad argument: to the SDKs, "not found" would speak of a process.
-    let follower = caller.state().calls.run(move || sandbox.spawn(&command, &label)).await.map_err(|failure| {
+    let follower = caller.state().calls.run(spawn).await.map_err(|failure| {
         if failure.status.is_client_error() { Failure::invalid(failure.message) } else { failure }
     })?;
     follow(&caller, follower, timing)

@@ -107,8 +107,9 @@ impl Fleet {
 
     /// Stores the record of a running sandbox, and tells its supervisor the deadline.
     pub(super) fn commit(&self, sandbox: &Sandbox, record: &Record) -> Result<()> {
-        let time = self.max_lifetime.limit(record, time_until(record.end_at) + GRACE);
-        if record.pauses_at_timeout() && self.max_lifetime.end(record).is_none_or(|end| record.end_at < end) {
+        let uncapped = time_until(record.end_at) + GRACE;
+        let time = self.max_lifetime.limit(record, uncapped);
+        if record.pauses_at_timeout() && time == uncapped {
             sandbox.stop_after(time).or_else(|error| pause_snapshots::save_after(sandbox, record, time, error))?;
         } else {
             sandbox.set_ttl(time, None)?;
