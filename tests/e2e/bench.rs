@@ -127,7 +127,7 @@ fn bench_measures_a_deleted_file_and_compares_a_wake_with_a_restore() {
     let results = read_json(&out.path("bench.json"));
     let rows = results["rows"].as_array().unwrap();
     let ids: Vec<_> = rows.iter().map(|row| &row["id"]).collect();
-    assert_eq!(ids, ["deleted", "deleted-scratch", "wake-restore", "wake", "stop", "start"]);
+    assert_eq!(ids, ["deleted", "deleted-scratch", "wake-restore", "wake", "wake-stopped", "stop", "start"]);
     assert!(rows.iter().all(|row| times(row).len() == 1), "{results}");
     assert!(times(&rows[0])[0] > 0.0, "{results}");
     assert_eq!(rows[3]["baseline"]["id"], "wake-restore");

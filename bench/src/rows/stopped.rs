@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cinderbox_sandbox::{Result, SandboxState};
 
-use super::guest::Guest;
+use super::guest::{Guest, TIME_TO_LIVE};
 use crate::results::{Row, Series, Target, milliseconds};
 use crate::session::{REST, Session, Side, WARM_UPS};
 use crate::workload::{Finished, MEMORY_MIB, Workload};
@@ -22,13 +22,17 @@ const STATS_SLEEP: Duration = Duration::from_millis(250);
 pub fn wake(session: &Session) -> Result<Vec<Row>> {
     let [restores, wakes] = wakes(session)?;
     session.family.reap_except(&[])?;
+    let revivals = revivals(session)?;
+    session.family.reap_except(&[])?;
     let [stops, starts] = stops_and_starts(session)?;
     let restore = Row::ours("wake-restore", "`run true`, in turns with the next row", restores);
     let wake = Row::ours("wake", "`exec NAME true` after an idle stop", wakes).against(&restore);
+    let revival = Row::ours("wake-stopped", "the same after `stop`, with no supervisor", revivals).against(&restore);
     let start = Row::ours("start", "`start NAME`, and then `exec NAME true`", starts).against(&restore);
     Ok(vec![
         restore,
         wake.target(Target::Ratio(1.5)),
+        revival.target(Target::Ratio(1.5)),
         Row::ours("stop", "`stop NAME` after such a command", stops),
         start,
     ])
@@ -57,6 +61,19 @@ fn wait_for_idle_stop(session: &Session, guest: &Guest) -> Result<()> {
             _ => return Err(failure("a sandbox ended instead of stopping", "")),
         }
     }
+}
+
+/// The times of a command that has to start a supervisor too, as after a restart of the host.
+fn revivals(session: &Session) -> Result<Series> {
+    let guest = Guest::stopping_after(session, TIME_TO_LIVE)?;
+    let (mut times, rounds) = (Vec::new(), WARM_UPS + session.samples);
+    for round in 0..rounds {
+        session.step("wake after a stop", round, rounds)?;
+        guest.stop()?;
+        session.family.reap_except(&[])?;
+        times.push(session.time(ours::command(&session.bench_store, &["exec", guest.name(), "true"])?)?.value);
+    }
+    Ok(without_warm_ups(times))
 }
 
 fn stops_and_starts(session: &Session) -> Result<[Series; 2]> {

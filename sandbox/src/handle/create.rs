@@ -136,6 +136,7 @@ impl Draft<'_> {
             transient,
             git: record.terms.workspace.as_ref().map(|_| GitEnvironment::capture()),
             resume: None,
+            has_work: None,
         };
         let files: Vec<_> = [&kvm, staging.lock()].into_iter().chain(kernel).map(AsFd::as_fd).collect();
         let warnings = spawn::instruct(store, &socket, &plan, &files);

@@ -105,7 +105,7 @@ impl Remote {
         };
         match (send(), &self.starts_on_demand, request) {
             (Err(error), Some(store), Request::Connect | Request::Command(_)) if error.kind() == ErrorKind::Stopped => {
-                stop::start(store, self, None).and_then(|()| send())
+                stop::start(store, self, None, true).and_then(|()| send())
             }
             (sent, ..) => sent,
         }

@@ -36,14 +36,14 @@ impl Sandbox {
     /// Resumes a stopped sandbox, with the secrets' values from this process's variables. If that fails, it stays
     /// stopped. Starting one that runs changes nothing.
     pub fn start(&self) -> Result<()> {
-        start(&self.store, &self.remote, None)
+        start(&self.store, &self.remote, None, false)
     }
 
     /// Like [`start`](Self::start), but a sandbox that has no supervisor gets the grants and limits of `options` in place
     /// of its own: `grants` but for the workspace, `pids`, `cpu_time`, `strict_jail`, `start_timeout`, and `audit` if that
     /// is set. The handle that is returned knows them, and its commands get the new secrets' variables.
     pub fn start_with(&self, options: &Options) -> Result<Self> {
-        start(&self.store, &self.remote, Some(options))?;
+        start(&self.store, &self.remote, Some(options), false)?;
         self.store.sandbox(self.name())
     }
 
@@ -64,9 +64,10 @@ impl Sandbox {
     }
 }
 
-pub fn start(store: &Store, remote: &Remote, options: Option<&Options>) -> Result<()> {
+/// If it `has_work` waiting, the pages for that are mapped ahead.
+pub fn start(store: &Store, remote: &Remote, options: Option<&Options>, has_work: bool) -> Result<()> {
     let started = retry(remote, || match remote.ask_and_watch(&Request::Start, &[]) {
-        Err(error) if error.kind() == ErrorKind::Stopped => match resume(store, remote, options) {
+        Err(error) if error.kind() == ErrorKind::Stopped => match resume(store, remote, options, has_work) {
             // Someone else has the folder, and may be starting it too.
             Err(error) if error.kind() == ErrorKind::Exists => Ok(None),
             other => other.map(Some),
@@ -98,7 +99,12 @@ pub fn grants_from_env(folder: &Folder, record: &Record) -> Result<Grants> {
     Ok(grants)
 }
 
-fn resume(store: &Store, Remote { name, folder, .. }: &Remote, options: Option<&Options>) -> Result<()> {
+fn resume(
+    store: &Store,
+    Remote { name, folder, .. }: &Remote,
+    options: Option<&Options>,
+    has_work: bool,
+) -> Result<()> {
     let mut record = Record { host: HostId::of_this_host(), ..folder.record().on("read", &folder.0)? };
     let grants = match options {
         None => grants_from_env(folder, &record)?,
@@ -123,6 +129,7 @@ fn resume(store: &Store, Remote { name, folder, .. }: &Remote, options: Option<&
         transient: false,
         git: None,
         resume: Some(record),
+        has_work: Some(has_work),
     };
     spawn::instruct(store, &socket, &plan, &[kvm.as_fd()]).map(drop).map_err(|error| {
         match error.io_source().map(io::Error::kind) {

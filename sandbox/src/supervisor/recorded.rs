@@ -157,6 +157,7 @@ fn the_plan_is_as_recorded() {
         transient: true,
         git: None,
         resume: None,
+        has_work: None,
     };
     check("plan", plan);
 }

@@ -57,7 +57,11 @@ impl Supervisor {
             kvm,
         };
         let instance = match &stopped {
-            Some(stopped) => launch.resume(stopped, Spec { grants: plan.grants.clone(), ..Spec::default() }, false)?,
+            Some(stopped) => launch.resume(
+                stopped,
+                Spec { grants: plan.grants.clone(), ..Spec::default() },
+                plan.has_work == Some(true),
+            )?,
             None => {
                 let (_staging_lock, kernel) = (next_file()?, plan.boot.is_some().then(next_file).transpose()?);
                 let instance = launch.create(&plan, kernel)?;

@@ -172,6 +172,9 @@ pub struct Plan {
     /// The record of a stopped sandbox, as it is from now on. `staging` is then its folder, and no lock comes with it.
     #[n(18)]
     pub resume: Option<Record>,
+    /// A command waits for the guest.
+    #[n(19)]
+    pub has_work: Option<bool>,
 }
 
 /// The first message on a connection to a supervisor.
