@@ -41,6 +41,7 @@ SECTIONS { .text.start : { *(
   .text.*_RNvMs4_NtCs*_5alloc7raw_vecNtB*_11RawVecInner11finish_growCs*_5gimli
   .text.*_RNvMs4_NtCs*_5alloc7raw_vecNtB*_11RawVecInner14grow_amortizedCs*_5gimli
   .text.*_RNvMs5_NtCs*_3std4timeNtB*_10SystemTime7elapsed
+  .text.*_RNvMs5_NtNtCs*_3std2io5errorNtB*_5Error4kind
   .text.*_RNvMs8_NtCs*_3std4pathNtB*_10Components25parse_next_component_back
   .text.*_RNvMs8_NtCs*_3std4pathNtB*_10Components7as_path
   .text.*_RNvMs_NtNtCs*_3std6thread6threadNtB*_6Thread3new
@@ -70,7 +71,7 @@ SECTIONS { .text.start : { *(
   .text.*_RNvNtNtNtCs*_3std3sys2fs4unix9try_statx
   .text.*_RNvNtNtNtCs*_3std3sys4path4unix8absolute
   .text.*_RNvNtNtNtCs*_3std3sys4pipe4unix4pipe
-  .text.*_RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv.9056
+  .text.*_RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv.9171
   .text.*_RNvNtNtNtNtCs*_3std2os4unix3net4addr11sockaddr_un
   .text.*_RNvNtNtNtNtCs*_3std3sys12thread_local11destructors10linux_like8register
   .text.*_RNvNtNtNtNtCs*_3std3sys12thread_local5guard3key6enable
@@ -83,16 +84,18 @@ SECTIONS { .text.start : { *(
   .text.*_RNvNvNtNtNtNtCs*_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper
   .text.*_RNvXNtNtCs*_3std6thread9spawnhookNtB*_10SpawnHooksNtNtNtCs*_4core3ops4drop4Drop4drop
   .text.*_RNvXNtNtNtCs*_4core3fmt3num3imphNtB*_7Display3fmt
-  .text.*_RNvXs1Y_NtCs*_3std4pathNtB*_9ComponentNtNtCs*_4core3cmp9PartialEq2eq.8354
+  .text.*_RNvXs1Y_NtCs*_3std4pathNtB*_9ComponentNtNtCs*_4core3cmp9PartialEq2eq.8461
   .text.*_RNvXs2_NtNtCs*_4core3str5lossyNtB*_10Utf8ChunksNtNtNtNtB*_4iter6traits8iterator8Iterator4next
   .text.*_RNvXs3_NtCs*_3std4timeNtB*_7InstantNtNtNtCs*_4core3ops5arith3Sub3sub
   .text.*_RNvXs3_NtNtNtNtNtCs*_3std3sys7process4unix6common13cstring_arrayNtB*_12CStringArrayNtNtNtCs*_4core3ops4drop4Drop4drop
   .text.*_RNvXs4_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core5clone5Clone5clone
   .text.*_RNvXs5_NtNtCs*_3std2io4pipeNtB*_10PipeReaderNtB*_4Read4read
+  .text.*_RNvXs8_NtNtNtCs*_4core3fmt3num3impmNtB*_7Display3fmt
   .text.*_RNvXs9_NtNtNtCs*_4core3fmt3num3implNtB*_7Display3fmt
   .text.*_RNvXsC_NtNtCs*_4core3fmt3numyNtB*_8LowerHex3fmt
-  .text.*_RNvXsZ_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt5Write9write_str.40
-  .text.*_RNvXs_NtNtCs*_4core3str7patternNtB*_12CharSearcherNtB*_8Searcher10next_match.8369
+  .text.*_RNvXsZ_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt5Write10write_char.46
+  .text.*_RNvXsZ_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt5Write9write_str.45
+  .text.*_RNvXs_NtNtCs*_4core3str7patternNtB*_12CharSearcherNtB*_8Searcher10next_match.8476
   .text.*_RNvXs_NvMs_NtNtCs*_5alloc3ffi5c_strNtB*_7CString3newRShNtB*_11SpecNewImpl13spec_new_impl
   .text.*_RNvXsa_NtCs*_3std2fsNtB*_4FileNtNtB*_2io4Read8read_buf
   .text.*_RNvXsd_NtNtNtCs*_4core3fmt3num3impyNtB*_7Display3fmt
@@ -156,7 +159,6 @@ SECTIONS { .text.start : { *(
   .text.*_ZN12clap_builder6parser9validator9Conflicts16gather_conflicts17h*
   .text.*_ZN12clap_builder6parser9validator9Validator18validate_conflicts17h*
   .text.*_ZN12clap_builder6parser9validator9Validator8validate17h*
-  .text.*_ZN12clap_builder7builder12value_parser11ValueParser3new17h*
   .text.*_ZN12clap_builder7builder3arg3Arg11value_names17h*
   .text.*_ZN12clap_builder7builder3arg3Arg12value_parser17h*
   .text.*_ZN12clap_builder7builder3arg3Arg19get_possible_values17h*
@@ -177,6 +179,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder2of17h*
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder6record17h*
   .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder7connect17h*
+  .text.*_ZN17cinderbox_sandbox10supervisor6folder6Folder7stopped17h*
   .text.*_ZN17cinderbox_sandbox2vm2Vm6launch28_$u7b$$u7b$closure$u7d$$u7d$17h*
   .text.*_ZN17cinderbox_sandbox2vm4boot12command_line17h*
   .text.*_ZN17cinderbox_sandbox2vm4boot4Boot4open17h*
@@ -184,6 +187,10 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox2vm4host6is_pvm17h*
   .text.*_ZN17cinderbox_sandbox2vm4host7setting17h*
   .text.*_ZN17cinderbox_sandbox2vm4host8open_kvm17h*
+  .text.*_ZN17cinderbox_sandbox2vm4save5Chain3new17h*
+  .text.*_ZN17cinderbox_sandbox2vm5usage6memory17h*
+  .text.*_ZN17cinderbox_sandbox2vm5usage6memory28_$u7b$$u7b$closure$u7d$$u7d$17h*
+  .text.*_ZN17cinderbox_sandbox2vm5usage6so_far17h*
   .text.*_ZN17cinderbox_sandbox2vm6source157_$LT$impl$u20$core..convert..From$LT$cinderbox_snapshot..folder..Snapshot$GT$$u20$for$u20$alloc..boxed..Box$LT$cinderbox_sandbox..vm..source..Restore$GT$$GT$4from17h*
   .text.*_ZN17cinderbox_sandbox2vm6source6Source6mounts17h*
   .text.*_ZN17cinderbox_sandbox2vm7monitor11socket_pair17h*
@@ -237,6 +244,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox5store9snapshots11check_agent17h*
   .text.*_ZN17cinderbox_sandbox5store9snapshots4open17h*
   .text.*_ZN17cinderbox_sandbox5store9snapshots6folder17h*
+  .text.*_ZN17cinderbox_sandbox5types6report6Report7of_exit17h*
   .text.*_ZN17cinderbox_sandbox5types7command7Command5check17h*
   .text.*_ZN17cinderbox_sandbox5types7command7Command7request17h*
   .text.*_ZN17cinderbox_sandbox5types7options4size17h*
@@ -244,6 +252,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN17cinderbox_sandbox5types7options7Options5shape17h*
   .text.*_ZN17cinderbox_sandbox6handle49_$LT$impl$u20$cinderbox_sandbox..store..Store$GT$7sandbox17h*
   .text.*_ZN17cinderbox_sandbox6handle6remote6Remote4send17h*
+  .text.*_ZN17cinderbox_sandbox6handle6remote6Remote7stopped17h*
   .text.*_ZN17cinderbox_sandbox6handle7Sandbox3new17h*
   .text.*_ZN17cinderbox_sandbox6handle8commands52_$LT$impl$u20$cinderbox_sandbox..handle..Sandbox$GT$13start_request17h*
   .text.*_ZN17cinderbox_sandbox6handle8commands52_$LT$impl$u20$cinderbox_sandbox..handle..Sandbox$GT$4exec17h*
@@ -267,6 +276,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN18cinderbox_snapshot6folder10open_sized17h*
   .text.*_ZN18cinderbox_snapshot6folder13read_manifest17h*
   .text.*_ZN18cinderbox_snapshot6folder8Snapshot4open17h*
+  .text.*_ZN18cinderbox_snapshot8contents8Contents3new17h*
   .text.*_ZN18cinderbox_snapshot8contents8Contents6layers17h*
   .text.*_ZN18cinderbox_snapshot8manifest8Manifest10from_bytes17h*
   .text.*_ZN18cinderbox_snapshot8manifest8Manifest5check17h*
@@ -291,8 +301,11 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$alloc..boxed..Box$LT$cinderbox_sandbox..types..trace..Trace$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$cinderbox_sandbox..types..policy..proxy_settings..ProxySettings$GT$$GT$17h*
   .text.*_ZN4core3ptr131drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$$LP$minicbor..bytes..ByteVec$C$minicbor..bytes..ByteVec$RP$$GT$$GT$$GT$17h*
+  .text.*_ZN4core3ptr133drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$core..option..Option$LT$cinderbox_server..fleet..capacity..Lease$GT$$GT$$GT$17h*
+  .text.*_ZN4core3ptr133drop_in_place$LT$tokio..sync..watch..Receiver$LT$alloc..vec..Vec$LT$cinderbox_sandbox..network..gateway..ports..Published$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr136drop_in_place$LT$core..result..Result$LT$cinderbox_sandbox..instance..template..Template$C$cinderbox_sandbox..base..error..Error$GT$$GT$17h*
   .text.*_ZN4core3ptr149drop_in_place$LT$clap_builder..util..flat_map..FlatMap$LT$clap_builder..util..id..Id$C$clap_builder..parser..matches..matched_arg..MatchedArg$GT$$GT$17h*
+  .text.*_ZN4core3ptr155drop_in_place$LT$core..option..Option$LT$$LP$alloc..sync..Arc$LT$cinderbox_sandbox..audit..Audit$GT$$C$cinderbox_sandbox..audit..event..Lineage$RP$$GT$$GT$17h*
   .text.*_ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17h*
   .text.*_ZN4core3ptr40drop_in_place$LT$std..process..Child$GT$17h*
   .text.*_ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17h*
@@ -332,6 +345,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3ptr73drop_in_place$LT$std..thread..join_handle..JoinHandle$LT$$LP$$RP$$GT$$GT$17h*
   .text.*_ZN4core3ptr74drop_in_place$LT$cinderbox_sandbox..agent..transfers..outputs..Outputs$GT$17h*
   .text.*_ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_snapshot..mount..Mount$GT$$GT$17h*
+  .text.*_ZN4core3ptr84drop_in_place$LT$$u5b$cinderbox_sandbox..network..gateway..ports..Published$u5d$$GT$17h*
   .text.*_ZN4core3ptr84drop_in_place$LT$cinderbox..output..Spinner..follow..$u7b$$u7b$closure$u7d$$u7d$$GT$17h*
   .text.*_ZN4core3ptr87drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_snapshot..working_set..WorkingSet$GT$$GT$17h*
   .text.*_ZN4core3ptr88drop_in_place$LT$alloc..vec..Vec$LT$cinderbox_sandbox..store..mounts..Attachment$GT$$GT$17h*
@@ -349,11 +363,13 @@ SECTIONS { .text.start : { *(
   .text.*_ZN4core3str7pattern14TwoWaySearcher4next17h*
   .text.*_ZN4core4iter6traits8iterator8Iterator7collect17h*
   .text.*_ZN4core4iter6traits8iterator8Iterator8try_fold17h*
+  .text.*_ZN4core4iter8adapters11try_process17h*
+  .text.*_ZN4core5array75_$LT$impl$u20$core..default..Default$u20$for$u20$$u5b$T$u3b$$u20$8$u5d$$GT$7default17h*
   .text.*_ZN4core5error5Error5cause17h*
   .text.*_ZN4core6option15Option$LT$T$GT$3map17h*
+  .text.*_ZN4core6result19Result$LT$T$C$E$GT$3map17h*
   .text.*_ZN4core6result19Result$LT$T$C$E$GT$8and_then17h*
   .text.*_ZN53_$LT$T$u20$as$u20$core..slice..cmp..SliceContains$GT$14slice_contains17h*
-  .text.*_ZN55_$LT$rustix..pid..Pid$u20$as$u20$core..fmt..Display$GT$3fmt17h*
   .text.*_ZN56_$LT$std..io..Take$LT$T$GT$$u20$as$u20$std..io..Read$GT$8read_buf17h*
   .text.*_ZN57_$LT$cinderbox..run..Stream$u20$as$u20$std..io..Write$GT$5flush17h*
   .text.*_ZN57_$LT$cinderbox..run..Stream$u20$as$u20$std..io..Write$GT$5write17h*
@@ -372,6 +388,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h*
   .text.*_ZN5alloc7raw_vec20RawVecInner$LT$A$GT$14grow_amortized17h*
   .text.*_ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h*
+  .text.*_ZN5tokio4sync6notify6Notify14notify_waiters17h*
   .text.*_ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat$LT$T$GT$$GT$6concat17h*
   .text.*_ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h*
   .text.*_ZN67_$LT$std..ffi..os_str..OsStr$u20$as$u20$clap_lex..ext..OsStrExt$GT$10split_once17h*
@@ -428,6 +445,7 @@ SECTIONS { .text.start : { *(
   .text.*_ZN8minicbor6decode7decoder7Decoder7type_of17h*
   .text.*_ZN8minicbor6decode7decoder7Decoder8datatype17h*
   .text.*_ZN8minicbor6decode7decoder7Decoder8unsigned17h*
+  .text.*_ZN8minicbor6encode17h*
   .text.*_ZN8minicbor6encode7encoder16Encoder$LT$W$GT$2u817h*
   .text.*_ZN8minicbor6encode7encoder16Encoder$LT$W$GT$3str17h*
   .text.*_ZN8minicbor6encode7encoder16Encoder$LT$W$GT$3u3217h*
@@ -439,22 +457,26 @@ SECTIONS { .text.start : { *(
   .text.*_ZN91_$LT$cinderbox_snapshot..manifest..Guest$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN91_$LT$cinderbox_snapshot..manifest..Image$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN91_$LT$cinderbox_snapshot..manifest..Shape$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
+  .text.*_ZN91_$LT$cinderbox_snapshot..manifest..Shape$u20$as$u20$minicbor..encode..Encode$LT$Ctx$GT$$GT$6encode17h*
   .text.*_ZN92_$LT$cinderbox_sandbox..vm..Vm$u20$as$u20$cinderbox_sandbox..agent..transport..Transport$GT$11open_socket17h*
   .text.*_ZN92_$LT$cinderbox_sandbox..vm..Vm$u20$as$u20$cinderbox_sandbox..agent..transport..Transport$GT$7timeout17h*
   .text.*_ZN93_$LT$cinderbox_snapshot..working_set..Runs$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN94_$LT$cinderbox_snapshot..manifest..Manifest$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
+  .text.*_ZN94_$LT$std..sync..poison..rwlock..RwLockWriteGuard$LT$T$GT$$u20$as$u20$core..ops..drop..Drop$GT$4drop17h*
   .text.*_ZN97_$LT$cinderbox_sandbox..types..options..Limits$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN98_$LT$cinderbox_sandbox..supervisor..wire..Terms$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN99_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..ops..drop..Drop$GT$4drop17h*
   .text.*_ZN99_$LT$cinderbox_sandbox..supervisor..wire..HostId$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
+  .text.*_ZN99_$LT$cinderbox_sandbox..supervisor..wire..Record$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN99_$LT$cinderbox_snapshot..working_set..WorkingSet$u20$as$u20$minicbor..decode..Decode$LT$Ctx$GT$$GT$6decode17h*
   .text.*_ZN99_$LT$cinderbox_snapshot..working_set..WorkingSet$u20$as$u20$minicbor..encode..Encode$LT$Ctx$GT$$GT$6encode17h*
   .text.*_ZN99_$LT$clap_builder..builder..styled_str..StyledStr$u20$as$u20$core..convert..From$LT$$RF$str$GT$$GT$4from17h*
   .text.*_ZN9cinderbox3run20mention_unused_input17h*
+  .text.*_ZN9cinderbox3run3run17h*
+  .text.*_ZN9cinderbox3run4exec17h*
   .text.*_ZN9cinderbox3run6attend17h*
   .text.*_ZN9cinderbox6output7Spinner6follow17h*
   .text.*_ZN9cinderbox7emulate9is_wanted17h*
-  .text.*_ZN9cinderbox7perform17h*
   .text.*_ZN9cinderbox7signals6handle17h*
   .text.*_ZN9cinderbox9arguments11Environment7command17h*
   .text.*_ZN9cinderbox9arguments11parse_alone17h*
