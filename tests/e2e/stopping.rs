@@ -241,7 +241,7 @@ fn a_stopped_sandbox_can_be_saved_and_forked_and_is_started_once_by_many() {
     assert_eq!((fetch(&guest, "/file").len(), fetch(&guest, "/out/new").lines().count()), (4, 100_000));
     let (scratch, from) = (Scratch::new(), |path: &str| format!("{}:{path}", guest.name));
     home.cinderbox(&["cp", &from("/out/moved/Berlin"), &scratch.path("")]).finish().exited(0).said("is dead");
-    home.cinderbox(&["cp", &from("/etc/issue"), &scratch.path("")]).finish().failed("no such file", "");
+    home.cinderbox(&["cp", &from("/etc/issue"), &scratch.path("")]).finish().exited(125).said("no such file");
 }
 
 #[test]

@@ -71,7 +71,10 @@ fn revivals(session: &Session) -> Result<Series> {
         session.step("wake after a stop", round, rounds)?;
         guest.stop()?;
         session.family.reap_except(&[])?;
-        times.push(session.time(ours::command(&session.bench_store, &["exec", guest.name(), "true"])?)?.value);
+        let exec = ours::command(&session.bench_store, &["exec", guest.name(), "true"])?;
+        sleep(REST);
+        // The session's own timer would wait for the new supervisor to end.
+        times.push(exec().map(|finished| milliseconds(finished.ended - finished.began))?);
     }
     Ok(without_warm_ups(times))
 }
