@@ -56,11 +56,12 @@ static unsigned long last_look = INITIAL_JIFFIES;
 static void tick(struct work_struct *work);
 static DECLARE_DELAYED_WORK(timer, tick);
 static bool is_due = true;
+/* A running guest has always written to something, so only another monitor lists nothing. */
+static bool is_heard;
 
 DEFINE_STATIC_KEY_FALSE(page_reporting_enabled);
 unsigned int page_reporting_order;
 
-/* Another monitor ignores the write, and so lists nothing. */
 static void send(struct message *message, enum action action)
 {
 	message->action = action;
@@ -139,6 +140,7 @@ static void for_each_held(enum action list, void (*visit)(unsigned long pfn, uns
 	do {
 		held->count = 0;
 		send(held, list);
+		is_heard |= held->count;
 		for (u32 run = 0; run < held->count; run++) {
 			unsigned long pfn = held->runs[run].pfn, end = pfn + held->runs[run].len;
 
@@ -197,7 +199,7 @@ static void tick(struct work_struct *work)
 	if (is_idle && !global_node_page_state(NR_FILE_DIRTY)) {
 		WRITE_ONCE(is_due, false);
 		send(&mail.freed, SLEEP);
-	} else {
+	} else if (is_heard) {
 		schedule_delayed_work(&timer, PERIOD);
 	}
 	mutex_unlock(&turn);
@@ -223,7 +225,10 @@ static int write_sysctl(const struct ctl_table *table, int write, void *buffer, 
 	mutex_lock(&turn);
 	release(true);
 	WRITE_ONCE(is_due, true);
-	mod_delayed_work(system_wq, &timer, PERIOD);
+	if (is_heard)
+		mod_delayed_work(system_wq, &timer, PERIOD);
+	else
+		cancel_delayed_work(&timer);
 	mutex_unlock(&turn);
 	return 0;
 }
