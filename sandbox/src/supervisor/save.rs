@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use cinderbox_protocol::Request;
-use cinderbox_snapshot::Manifest;
+use cinderbox_snapshot::{Manifest, read_manifest};
 
 use super::Supervisor;
 use crate::agent::Connection;
@@ -39,7 +39,7 @@ impl Supervisor {
             captured
         });
         self.end_pause(Some(began.elapsed()));
-        let manifest = self.with_workspace(vm.manifest(folder, captured?)?);
+        let manifest = self.completed(vm.manifest(folder, captured?)?);
         self.folder.write_state(&manifest, false)?;
         scratch::remove_old(folder, 1)?;
         manifest.remove_unused_layers(folder).on("clean", folder)?;
@@ -47,7 +47,10 @@ impl Supervisor {
         manifest.write(target).on("write to", target)
     }
 
-    pub(super) fn with_workspace(&self, mut manifest: Manifest) -> Manifest {
+    /// Adds what the guest's VM does not know.
+    pub(super) fn completed(&self, mut manifest: Manifest) -> Manifest {
+        // They are only a hint, and a guest that has booted has none.
+        manifest.guest.working_sets = read_manifest(&self.folder.0).map(|it| it.guest.working_sets).unwrap_or_default();
         if self.record.terms.workspace.is_some() {
             manifest.guest.has_workspace = Some(true);
         }

@@ -180,7 +180,7 @@ impl Launch<'_> {
         Ok(instance)
     }
 
-    fn run(&self, source: Source, spec: Spec<'_>, used: Used) -> Result<Arc<Instance>> {
+    fn run(&self, mut source: Source, spec: Spec<'_>, used: Used) -> Result<Arc<Instance>> {
         let Record { snapshot, parent, terms, .. } = self.record;
         let audit = self.record.open_log(self.name, self.audit_id.clone())?;
         let lineage = Lineage { snapshot: snapshot.clone(), parent: parent.clone(), ttl: terms.ttl };
@@ -192,6 +192,10 @@ impl Launch<'_> {
             folder: Some(&self.folder.0),
             ..spec
         };
+        if let Source::Restore(restore) = &mut source {
+            // They would be a sixth of an idle supervisor's memory. A save takes them from the folder.
+            restore.snapshot.manifest.guest.working_sets = Vec::new();
+        }
         let (instance, connection) = Instance::start(self.store, &self.kvm, source, spec)?;
         instance.wake(connection).inspect_err(|error| _ = instance.vm.monitor.end(error.clone()))?;
         Ok(instance)

@@ -65,7 +65,7 @@ impl Supervisor {
             time_limits: lock(&self.time_limits).left(),
         };
         let captured = vm.capture_last(&folder.0, |manifest| {
-            let manifest = self.with_workspace(manifest);
+            let manifest = self.completed(manifest);
             folder.write_state(&manifest, true)?;
             stopped.used = self.used(instance, earlier);
             folder.mark_stopped(&stopped).inspect_err(|_| _ = folder.unmark_stopped())?;
