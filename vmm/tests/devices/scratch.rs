@@ -71,7 +71,7 @@ fn the_latest_small_discards_stay_in_a_recoverable_file_and_older_ones_go_unless
     let (shape, file) = (Shape { disk: 16 << 20, ..SHAPE }, tempfile::tempfile().unwrap());
     let disk = Scratch::new(shape.disk, Contents::default(), file.try_clone().unwrap()).recoverable(true);
     let mut driver = Driver::new(Block::new(disk));
-    driver.write(0, &vec![1; 8 << 20], 1 << 20).unwrap();
+    (0..32).for_each(|part| driver.write(part * 512, &vec![1; 256 << 10], 64 << 10).unwrap());
     driver.discard(0, 2048, 0).unwrap();
     driver.write(8, &[2; 4096], 4096).unwrap();
     (1..8).for_each(|mib| driver.discard(mib * 2048, 2048, 0).unwrap());
