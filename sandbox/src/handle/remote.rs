@@ -142,9 +142,7 @@ impl Remote {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock};
         let (name, host) = (&self.name, self.host());
         let remove = format!("take its files with `cinderbox cp`, and remove it with `cinderbox rm {name}`");
-        if !self.folder.0.exists() {
-            Error::new(ErrorKind::NotFound, format!("the sandbox {name} was removed, or its time to live ran out"), "")
-        } else if self.stopped().is_some() && symptom.kind() != WouldBlock {
+        let cause = if self.stopped().is_some() && symptom.kind() != WouldBlock {
             self.folder.was_stopped()
         } else if !self.is_on_this_host() {
             Error::invalid(format!("the sandbox {name} belongs to the host {}", host.name), "run the command there")
@@ -157,7 +155,12 @@ impl Remote {
             Error::new(ErrorKind::Host, format!("the sandbox {name} is dead: {}", self.silent_death()), remove)
         } else {
             Error::io(format_args!("reach the sandbox {name}"), symptom)
+        };
+        // This comes last: a folder that was removed while it was read looks like that of a supervisor that left no word.
+        if self.folder.0.exists() {
+            return cause;
         }
+        Error::new(ErrorKind::NotFound, format!("the sandbox {name} was removed, or its time to live ran out"), "")
     }
 
     fn ended(&self, ending: Error) -> Error {
