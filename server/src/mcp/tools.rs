@@ -37,8 +37,10 @@ struct Named {
     name: String,
 }
 
+// Some clients refuse a schema without `properties`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("properties" = {}))]
 struct Nothing {}
 
 fn tools() -> Vec<Tool> {
@@ -144,5 +146,17 @@ impl ServerHandler for Tools {
             return Err(ErrorData::internal_error("the call was cancelled", None));
         };
         Ok(result.unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error.to_string())])).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_tools_schema_has_properties() {
+        for tool in tools() {
+            assert!(tool.input_schema.get("properties").is_some_and(|it| it.is_object()), "{}", tool.name);
+        }
     }
 }
