@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use cinderbox_sandbox::{Error, ErrorKind, Result, text_file};
 use ring::digest::{SHA256, digest};
+use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -27,6 +28,11 @@ pub fn random<const BYTES: usize>() -> String {
 
 pub fn fingerprint(bytes: &[u8]) -> String {
     hex(digest(&SHA256, bytes).as_ref())
+}
+
+/// The token for a sandbox's ports. It is derived, so that old records have one too, and it tells nothing of the other.
+pub fn traffic_token(access_token: &str) -> String {
+    hex(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, access_token.as_bytes()), b"traffic").as_ref())
 }
 
 fn hex(bytes: &[u8]) -> String {

@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use hyper::header::HeaderValue;
 use serde_json::json;
 
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Slot};
 use crate::http::{self, Failure, Reply, Request, Result, blocking};
 use crate::metrics::Metrics;
 use crate::running::RunningSandbox;
@@ -17,6 +17,8 @@ use crate::{control, credentials, envd, log};
 
 /// The port of the sandbox API, as the SDKs name it.
 const ENVD_PORT: &str = "49983";
+/// That of the code interpreter.
+const CODE_PORT: &str = "49999";
 
 pub struct Router {
     fleet: Arc<Fleet>,
@@ -125,7 +127,17 @@ impl Client {
                 None => unauthorized("the headers E2b-Sandbox-Id and X-Access-Token are missing"),
             });
         };
-        let running = self.open(id, request.headers().get("x-access-token")).await?;
+        let (slot, headers) = (self.router.fleet.slot(id).map_err(|_| gone(id))?, request.headers());
+        let header = |name| headers.get(name).map(HeaderValue::as_bytes);
+        let is_for_code = headers.get("e2b-sandbox-port").is_some_and(|port| port == CODE_PORT);
+        let access = self.check(header("x-access-token"), &slot.token, "X-Access-Token is not this sandbox's token");
+        if is_for_code {
+            let (given, token) = (header("e2b-traffic-access-token"), credentials::traffic_token(&slot.token));
+            access.or_else(|_| self.check(given, &token, "the request has neither of this sandbox's tokens"))?;
+            return Ok(envd::code::handle(request, self.wake(slot).await?).await);
+        }
+        access?;
+        let running = self.wake(slot).await?;
         if request.headers().get("e2b-sandbox-port").is_some_and(|port| port != ENVD_PORT) {
             return Err(Failure::unsupported("reaching a sandbox's own ports"));
         }
@@ -137,14 +149,12 @@ impl Client {
         }
     }
 
-    async fn open(&self, id: &str, token: Option<&HeaderValue>) -> Result<Arc<RunningSandbox>> {
-        let slot = self.router.fleet.slot(id).map_err(|_| gone(id))?;
-        self.check(token.map(HeaderValue::as_bytes), &slot.token, "X-Access-Token is not this sandbox's token")?;
+    async fn wake(&self, slot: Arc<Slot>) -> Result<Arc<RunningSandbox>> {
         if let Some(running) = slot.running() {
             return Ok(running);
         }
-        let fleet = Arc::clone(&self.router.fleet);
-        blocking(move || fleet.resume_for_traffic(&slot)).await?.ok_or_else(|| gone(id))
+        let (fleet, id) = (Arc::clone(&self.router.fleet), slot.id.clone());
+        blocking(move || fleet.resume_for_traffic(&slot)).await?.ok_or_else(|| gone(&id))
     }
 
     /// Prometheus sends its credentials as a bearer token.

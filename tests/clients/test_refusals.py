@@ -77,19 +77,12 @@ def test_services_that_are_not_covered_say_so(server):
         Secret.list().next_items()
 
 
-def test_signed_urls_ports_and_run_code_say_that_they_are_not_covered(server):
+def test_signed_urls_and_ports_say_that_they_are_not_covered(server):
     with Sandbox.create() as box:
-        headers = box.connection_config.sandbox_headers
         replies = [
             httpx.get(box.download_url("/etc/passwd")),
             httpx.post(box.upload_url("file"), files={"file": b"text"}),
             httpx.get(server.url, headers={"Host": box.get_host(8000)}),
-            # What the code interpreter's `run_code` sends.
-            httpx.post(
-                f"{server.url}/execute",
-                headers=headers | {"E2b-Sandbox-Port": "49999"},
-                json={"code": "1"},
-            ),
         ]
     for reply in replies:
         assert (reply.status_code, NOT_SUPPORTED in reply.text) == (501, True), (

@@ -2,14 +2,16 @@
 
 use serde_json::{Value, json};
 
-use crate::envd;
 use crate::fleet::View;
 use crate::fleet::records::SnapshotRecord;
 use crate::log::timestamp;
+use crate::{credentials, envd};
 
 /// What a client needs to use a sandbox.
 pub fn access(view: &View) -> Value {
-    joined(identity(view), json!({ "envdAccessToken": view.record.token, "domain": "localhost" }))
+    let (token, traffic_token) = (&view.record.token, credentials::traffic_token(&view.record.token));
+    let fields = json!({ "envdAccessToken": token, "trafficAccessToken": traffic_token, "domain": "localhost" });
+    joined(identity(view), fields)
 }
 
 pub fn listed(view: &View) -> Value {

@@ -3,6 +3,7 @@
 //! Processes are the library's jobs, so the guest remembers them and the server need not. A stream has no thread:
 //! its reply reads from the guest only when the client has taken the last piece.
 
+pub mod code;
 mod connect;
 mod contents;
 mod entries;
