@@ -6,11 +6,12 @@ use std::time::Duration;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::{Grants, Secret, quoted};
+use super::{Grants, ImagePattern, Secret, quoted};
 use crate::base::{Context, Error, Result, text_file, units};
 use crate::types::Options;
 
-const KEYS: &str = "allow, secrets, ports, workspace, cpus, memory, disk, pids, cpu-time and timeout";
+const KEYS: &str =
+    "allow, secrets, ports, workspace, cpus, memory, disk, pids, cpu-time, timeout, base-images and sudo";
 const MAX_MISTAKES_SHOWN: usize = 100;
 
 /// The grants and limits of a policy file. The limits mean what those of [`Options`] do.
@@ -31,6 +32,11 @@ pub struct Policy {
     pub cpu_time: Option<Duration>,
     /// For each command, as [`Command::timeout`](field@crate::Command::timeout).
     pub timeout: Option<Duration>,
+    /// The images that a server may pull for its clients' builds. Nothing else reads it.
+    #[doc(hidden)]
+    pub base_images: Vec<ImagePattern>,
+    /// Whether a server lets `user` become root with sudo, without a password. Nothing else reads it.
+    pub sudo: bool,
 }
 
 type Value<'a> = Spanned<DeValue<'a>>;
@@ -100,6 +106,8 @@ impl Policy {
             }
             "cpu-time" | "cpu_time" => self.cpu_time = Some(one(value, |text| quantity(text, units::duration))?),
             "timeout" => self.timeout = Some(one(value, |text| quantity(text, units::duration))?),
+            "base-images" => self.base_images = list(value, |pattern| one(pattern, str::parse))?,
+            "sudo" => self.sudo = boolean(value)?,
             other => {
                 let remedy = format!("the keys are {KEYS}, with no [table] above them");
                 return Err(mistake(key, &format!("unknown key {}", quoted(other)), &remedy));
@@ -151,6 +159,15 @@ fn one<T>(value: &Value<'_>, read: impl Fn(&str) -> Result<T>) -> Located<T> {
         other => Err(Error::invalid(format!("unexpected {}", other.type_str()), "write a string or a number")),
     };
     result.map_err(|error| vec![(value.span().start, error)])
+}
+
+fn boolean(value: &Value<'_>) -> Located<bool> {
+    match value.get_ref() {
+        DeValue::Boolean(is_on) => Ok(*is_on),
+        other => {
+            Err(mistake(value, &format!("unexpected {}", other.type_str()), "write true or false, without quotes"))
+        }
+    }
 }
 
 /// One item needs no brackets.

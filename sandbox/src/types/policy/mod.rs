@@ -2,6 +2,7 @@
 
 mod address;
 mod file;
+mod image_pattern;
 mod port;
 mod proxy_settings;
 mod rule;
@@ -18,6 +19,7 @@ use minicbor::{Decode, Encode};
 use serde::Serialize;
 
 pub use self::file::Policy;
+pub use self::image_pattern::ImagePattern;
 pub use self::port::Port;
 pub(crate) use self::proxy_settings::ProxySettings;
 pub use self::rule::Rule;

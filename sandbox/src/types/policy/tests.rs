@@ -184,11 +184,20 @@ fn a_mistake_in_a_file_is_named_with_its_line() {
         ("memory = 1G", "line 2: it is not TOML"),
         ("pids = 0", "line 2: \"0\" is not valid"),
         ("timeout = true", "line 2: unexpected boolean"),
+        ("sudo = 'yes'", "line 2: unexpected string"),
+        ("base-images = ['py*']", "line 2: \"py*\" is not a pattern of images"),
         ("cpus = 2", "line 2: it is not TOML: duplicate key"),
     ] {
         let message = load(format!("cpus = 1\r\n{text}")).1.unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_server_gets_no_base_image_and_no_sudo_unless_the_file_says_so() {
+    let (silent, explicit) = (load("").1.unwrap(), load("sudo = true\nbase-images = 'python'").1.unwrap());
+    assert!(!silent.sudo && silent.base_images.is_empty());
+    assert!(explicit.sudo && explicit.base_images[0].matches("python:3.12"));
 }
 
 #[test]
