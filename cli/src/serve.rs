@@ -17,6 +17,9 @@ pub struct Arguments {
     /// Where to listen; port 0 picks a free one
     #[arg(long, value_name = "ADDR:PORT", default_value_t = Config::default().listen)]
     listen: SocketAddr,
+    /// Serve api.HOST, and each sandbox's ports as PORT-ID.HOST; clients set E2B_DOMAIN to it
+    #[arg(long, value_name = "HOST[:PORT]")]
+    domain: Option<String>,
     /// The most that any sandbox is granted, as a TOML file [default: nothing]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -55,6 +58,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut config = Config::default();
     (config.listen, config.pools) = (arguments.listen, arguments.pool);
+    config.domain = arguments.domain;
     config.api_key = std::env::var_os("CINDERBOX_API_KEY").map(|key| key.to_string_lossy().into());
     config.tls = arguments.tls_cert.zip(arguments.tls_key);
     config.policy = arguments.policy.map(Policy::load).transpose()?.unwrap_or_default();

@@ -116,15 +116,42 @@ fn requests_that_cannot_be_met_say_why() {
         (json!({ "volumeMounts": [{}] }), 501, "volumeMounts is not supported"),
         (json!({ "autoPauseMemory": false }), 501, "not supported"),
         (json!({ "network": { "denyOut": ["127.0.0.2"] } }), 501, "not supported"),
-        (json!({ "network": { "allowPublicTraffic": true } }), 501, "not supported"),
+        (json!({ "network": { "dnsServers": ["127.0.0.2"] } }), 501, "not supported"),
+        (json!({ "network": { "maskRequestHost": "a\r\nb: c" } }), 400, "maskRequestHost must be a host"),
+        (json!({ "network": { "httpsPorts": [49983] } }), 400, "httpsPorts"),
+        (json!({ "network": { "allowPublicTraffic": true, "exposeLocalhostPorts": false } }), 429, "256M of memory"),
     ] {
         server.try_create(fields).refused(status, words);
     }
     server.call("POST /v3/templates", json!({})).refused(501, "not supported");
     server.call("DELETE /sandboxes/absent", Value::Null).refused(404, "not found");
     server.send("GET /health", &[("E2b-Sandbox-Id", "absent")], b"").refused(502, "was not found");
-    server.send("GET /files?signature=x", &[], b"").refused(501, "not supported");
-    server.send("GET /", &[("Host", "8000-absent.localhost")], b"").refused(501, "not supported");
+    server.send("GET /files?signature=x", &[], b"").refused(401, "the signature is not");
+    server.send("GET /", &[("Host", "a"), ("Host", "b")], b"").refused(400, "one host");
+}
+
+#[test]
+fn a_port_needs_a_domain_and_those_of_the_first_release_need_the_token_too() {
+    let place = Place::new();
+    place.refuses(&["--domain", "https://a.test"], "with no scheme");
+    place.file("store/server/sandboxes/i1", &RECORD_OF_VERSION_1.replace('N', "1"));
+    place.file("store/snapshots/paused-1/state", "damaged");
+    let info = |server: &Server, field: &str| {
+        server.call("GET /sandboxes/i1", Value::Null).expect(200)[field].as_str().unwrap().to_owned()
+    };
+    let server = place.serve(&[]);
+    let (host, token) = (format!("80-i1.{}", info(&server, "domain")), info(&server, "trafficAccessToken"));
+    assert_eq!(host, format!("80-i1.serve-needs-domain.{}", server.address.replace("127.0.0.1", "localhost")));
+    server.send("GET /", &[("Host", &host)], b"").refused(501, "--domain");
+    server.send("GET /", &[("E2b-Sandbox-Id", "i1"), ("E2b-Sandbox-Port", "80")], b"").refused(501, "--domain");
+    drop(server);
+
+    let (server, host) = (place.serve(&["--domain", "a.test:8443"]), ("Host", "80-i1.a.test:8443"));
+    assert_eq!(info(&server, "domain"), "a.test:8443");
+    server.send("GET /", &[host], b"").refused(403, "E2B-Traffic-Access-Token");
+    server.send("GET /", &[host, ("E2B-Traffic-Access-Token", &token)], b"").refused(502, "was not found");
+    server.call("PUT /sandboxes/i1/network", json!({ "allowPublicTraffic": true })).refused(501, "changing");
+    assert!(!server.log().contains(&token));
 }
 
 #[test]

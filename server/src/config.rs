@@ -13,6 +13,8 @@ use cinderbox_sandbox::{Options, Policy};
 pub struct Config {
     /// With port 0, any free one.
     pub listen: SocketAddr,
+    /// `HOST[:PORT]`, below which clients find the API and each sandbox's ports. If unset, no port can be reached.
+    pub domain: Option<String>,
     /// If unset, the key in the store, which the first start makes.
     pub api_key: Option<String>,
     /// A certificate chain and its private key, as PEM files.
@@ -39,6 +41,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 8070).into(),
+            domain: None,
             api_key: None,
             tls: None,
             policy: Policy::default(),

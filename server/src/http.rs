@@ -8,7 +8,9 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::StatusCode;
 use hyper::body::{Body as _, Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderMap, HeaderValue, X_CONTENT_TYPE_OPTIONS,
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -143,6 +145,13 @@ pub fn no_content() -> Reply {
     let mut reply = Reply::new(full(""));
     *reply.status_mut() = StatusCode::NO_CONTENT;
     reply
+}
+
+/// Keeps a browser from running or storing a guest's bytes as part of the origin that they come from.
+pub fn deny_origin(headers: &mut HeaderMap) {
+    headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox; default-src 'none'"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
 }
 
 /// The next piece of a request's body, or `None` at its end.

@@ -8,6 +8,7 @@
 mod config;
 mod control;
 mod credentials;
+mod domain;
 mod envd;
 mod fleet;
 mod http;
@@ -15,8 +16,11 @@ mod listen;
 mod log;
 mod mcp;
 mod metrics;
+mod ports;
+mod route;
 mod router;
 mod running;
+mod signed;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -20,12 +20,14 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use crate::credentials::Tls;
+use crate::domain::Domain;
 use crate::fleet::Fleet;
 use crate::http::blocking;
 use crate::router::{Client, Router};
 use crate::{Config, credentials, log};
 
-/// A connection that has shown neither the key nor a token by then is closed.
+/// A connection that has shown neither the key nor a token by then is closed. So is one whose last request to a
+/// guest's port ended that long ago.
 const PROBATION: Duration = Duration::from_secs(10);
 /// How long one that has may be idle. The SDKs keep idle connections for 5 minutes.
 const IDLE: Duration = Duration::from_secs(600);
@@ -59,6 +61,7 @@ async fn run(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<
     let catch = |kind| signal(kind).map_err(|error| Error::io("handle signals", &error));
     let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let tls = config.tls.as_ref().map(|(chain, key)| Tls::new(chain, key)).transpose()?;
+    let domain = config.domain.as_deref().map(Domain::parse).transpose()?;
     let fleet = Fleet::open(store, config)?;
     let key = credentials::api_key(config.api_key.as_deref(), fleet.folder())?;
     let (listener, address) = bind(config.listen).await?;
@@ -66,12 +69,19 @@ async fn run(store: &Store, config: &Config, ready: impl FnOnce(&str) -> Result<
         log::warning("no_tls", json!({ "message": "keys, tokens and data will cross the network in clear text" }));
     }
     let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
-    let (router, (stop, stopping)) = (Arc::new(Router::new(Arc::clone(&fleet), key)), watch::channel(false));
+    if tls.is_none() && domain.is_some() {
+        let message =
+            "with E2B_DOMAIN the SDKs speak only HTTPS: add --tls-cert and --tls-key, or a proxy that ends TLS";
+        log::warning("domain_without_tls", json!({ "message": message }));
+    }
+    let domain = domain.unwrap_or_else(|| Domain::unset(address.port()));
+    let router = Arc::new(Router::new(Arc::clone(&fleet), key, domain, config));
+    let (stop, stopping) = watch::channel(false);
 
     let work = async {
         let starting = Arc::clone(&fleet);
         blocking(move || starting.start()).await?;
-        log::info("listening", json!({ "url": url }));
+        log::info("listening", json!({ "url": url, "domain": config.domain }));
         ready(&url)?;
         accept(listener, tls, &router, stopping, config.max_connections).await
     };
@@ -141,7 +151,7 @@ fn tune(socket: &TcpStream) {
 }
 
 async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     client: Client,
     probation: Instant,
     mut stopping: watch::Receiver<bool>,
@@ -149,18 +159,34 @@ async fn converse(
     let service = service_fn(|request| async { Ok::<_, Infallible>(client.answer(request).await) });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    let distrusted = async {
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    let time_left = tokio::select! {
+        _ = &mut connection => None,
+        time_left = distrust(&client, probation) => Some(time_left),
+        _ = stopping.changed() => Some(IDLE),
+    };
+    if let Some(time_left) = time_left {
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(time_left, connection).await;
+    } else if let Some(tunnel) = client.take_tunnel() {
+        tokio::select! {
+            () = tunnel => {}
+            _ = stopping.changed() => {}
+        }
+    }
+}
+
+/// Returns when the connection has to end, with the time that it gets for its last reply.
+async fn distrust(client: &Client, mut probation: Instant) -> Duration {
+    loop {
         sleep_until(probation).await;
         if client.is_trusted() {
-            std::future::pending::<()>().await;
+            return std::future::pending().await;
         }
-    };
-    let time_left = tokio::select! {
-        _ = &mut connection => return,
-        () = distrusted => LAST_WORDS,
-        _ = stopping.changed() => IDLE,
-    };
-    connection.as_mut().graceful_shutdown();
-    let _ = timeout(time_left, connection).await;
+        let Some(last_visit) = client.last_visit() else { return LAST_WORDS };
+        probation = last_visit + PROBATION;
+        if probation <= Instant::now() {
+            return UNREAD;
+        }
+    }
 }

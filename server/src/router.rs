@@ -1,30 +1,35 @@
-//! Which half of the API a request is for, and whether its sender may use it.
+//! Whether the sender of a request may use its route, and the line in the log.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use hyper::StatusCode;
 use hyper::header::HeaderValue;
+use hyper::{Method, StatusCode};
 use serde_json::json;
 
+use crate::domain::{BaseUrl, Domain};
 use crate::fleet::{Fleet, Slot};
 use crate::http::{self, Failure, Reply, Request, Result, blocking};
 use crate::metrics::Metrics;
+use crate::ports::{self, Admitted, Tunnel, Visitor};
+use crate::route::{self, Address, Route};
 use crate::running::RunningSandbox;
-use crate::{control, credentials, envd, log};
+use crate::signed::{self, Signature};
+use crate::{Config, control, credentials, envd, lock, log};
 
-/// The port of the sandbox API, as the SDKs name it.
-const ENVD_PORT: &str = "49983";
-/// That of the code interpreter.
-const CODE_PORT: &str = "49999";
+const ACCESS_TOKEN: &str = "x-access-token";
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 
 pub struct Router {
     fleet: Arc<Fleet>,
     key: String,
+    domain: Arc<Domain>,
+    has_tls: bool,
     metrics: Metrics,
     connections: AtomicUsize,
+    visits: Arc<ports::Capacity>,
 }
 
 /// One connection.
@@ -32,11 +37,21 @@ pub struct Client {
     router: Arc<Router>,
     peer: SocketAddr,
     trusted: AtomicBool,
+    visitor: Arc<Visitor>,
+    tunnel: Mutex<Option<Tunnel>>,
 }
 
 impl Router {
-    pub fn new(fleet: Arc<Fleet>, key: String) -> Self {
-        Self { fleet, key, metrics: Metrics::default(), connections: AtomicUsize::new(0) }
+    pub fn new(fleet: Arc<Fleet>, key: String, domain: Domain, config: &Config) -> Self {
+        Self {
+            fleet,
+            key,
+            domain: Arc::new(domain),
+            has_tls: config.tls.is_some(),
+            metrics: Metrics::default(),
+            connections: AtomicUsize::new(0),
+            visits: ports::Capacity::new(config.max_connections),
+        }
     }
 
     pub fn connections(&self) -> usize {
@@ -45,7 +60,13 @@ impl Router {
 
     pub fn admit(self: &Arc<Self>, peer: SocketAddr) -> Client {
         self.connections.fetch_add(1, Ordering::Relaxed);
-        Client { router: Arc::clone(self), peer, trusted: AtomicBool::new(false) }
+        Client {
+            router: Arc::clone(self),
+            peer,
+            trusted: AtomicBool::new(false),
+            visitor: Arc::default(),
+            tunnel: Mutex::default(),
+        }
     }
 
     pub fn count_refusal(&self) {
@@ -65,20 +86,31 @@ impl Client {
         self.trusted.load(Ordering::Relaxed)
     }
 
+    /// When it last had a request to a guest's port under way.
+    pub fn last_visit(&self) -> Option<tokio::time::Instant> {
+        self.visitor.last_seen()
+    }
+
+    /// The WebSocket that its last reply has agreed to.
+    pub fn take_tunnel(&self) -> Option<Tunnel> {
+        lock(&self.tunnel).take()
+    }
+
     pub async fn answer(&self, request: Request) -> Reply {
         let (began, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
-        let id = request.headers().get("e2b-sandbox-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-        let (api, result) = match (uri.path(), &id) {
-            ("/health", None) => ("server", Ok(http::json(StatusCode::OK, &json!({ "status": "ok" })))),
-            ("/metrics", None) => ("server", self.metrics(request).await),
-            (path, _) if path == "/health" || envd::owns(path) => {
-                ("sandbox", self.sandbox(request, id.as_deref()).await)
+        let route = Route::of(&request, &self.router.domain);
+        let (api, id) = route.as_ref().map_or(("port", None), |route| (route.api(), route.sandbox()));
+        let result = match &route {
+            Ok(Route::Health) => Ok(http::json(StatusCode::OK, &json!({ "status": "ok" }))),
+            Ok(Route::Metrics) => self.metrics(request).await,
+            Ok(Route::Control) => self.control(request).await,
+            Ok(Route::Envd(_)) if signed::is_signed(&request) => {
+                Ok(signed::for_browsers(self.signed(request, id).await.unwrap_or_else(|failure| failure.reply())))
             }
-            (_, Some(_)) if !request.headers().contains_key("x-api-key") => {
-                ("sandbox", self.sandbox(request, id.as_deref()).await)
-            }
-            _ if is_for_public_name(&request) => ("sandbox", Err(Failure::unsupported("a sandbox's public host name"))),
-            _ => ("control", self.control(request).await),
+            Ok(Route::Envd(_)) => self.envd(request, id).await,
+            Ok(Route::Code(id)) => self.code(request, id).await,
+            Ok(Route::Port(address)) => self.port(request, address).await,
+            Err(failure) => Err(failure.clone()),
         };
         // Others' messages may repeat what the client sent.
         let trouble = result.as_ref().err().filter(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
@@ -94,6 +126,7 @@ impl Client {
                 "method": format!("{:.20}", method.as_str()),
                 "path": format!("{:.200}", uri.path()),
                 "sandbox": id.map(|id| format!("{id:.63}")),
+                "port": if let Ok(Route::Port(address)) = &route { Some(address.port) } else { None },
                 "status": status,
                 "microseconds": u64::try_from(time.as_micros()).unwrap_or(u64::MAX),
                 "message": trouble,
@@ -115,32 +148,18 @@ impl Client {
         Ok(http::reply(StatusCode::OK, "text/plain; version=0.0.4", http::full(text)))
     }
 
-    async fn control(&self, request: Request) -> Result<Reply> {
+    async fn control(&self, mut request: Request) -> Result<Reply> {
         self.check_key(&request)?;
-        control::handle(request, Arc::clone(&self.router.fleet)).await
+        let base_url = BaseUrl(format!("{}://{}", self.scheme(&request), route::host(&request)?));
+        request.extensions_mut().insert(base_url);
+        control::handle(request, Arc::clone(&self.router.fleet), Arc::clone(&self.router.domain)).await
     }
 
-    async fn sandbox(&self, request: Request, id: Option<&str>) -> Result<Reply> {
-        let Some(id) = id else {
-            return Err(match http::query(request.uri(), "signature") {
-                Some(_) => Failure::unsupported("a signed URL"),
-                None => unauthorized("the headers E2b-Sandbox-Id and X-Access-Token are missing"),
-            });
-        };
-        let (slot, headers) = (self.router.fleet.slot(id).map_err(|_| gone(id))?, request.headers());
-        let header = |name| headers.get(name).map(HeaderValue::as_bytes);
-        let is_for_code = headers.get("e2b-sandbox-port").is_some_and(|port| port == CODE_PORT);
-        let access = self.check(header("x-access-token"), &slot.token, "X-Access-Token is not this sandbox's token");
-        if is_for_code {
-            let (given, token) = (header("e2b-traffic-access-token"), credentials::traffic_token(&slot.token));
-            access.or_else(|_| self.check(given, &token, "the request has neither of this sandbox's tokens"))?;
-            return Ok(envd::code::handle(request, self.wake(slot).await?).await);
-        }
-        access?;
-        let running = self.wake(slot).await?;
-        if request.headers().get("e2b-sandbox-port").is_some_and(|port| port != ENVD_PORT) {
-            return Err(Failure::unsupported("reaching a sandbox's own ports"));
-        }
+    async fn envd(&self, request: Request, id: Option<&str>) -> Result<Reply> {
+        let id = id.ok_or_else(|| unauthorized("the headers E2b-Sandbox-Id and X-Access-Token are missing"))?;
+        let slot = self.slot(id)?;
+        self.check(header(&request, ACCESS_TOKEN), &slot.token, "X-Access-Token is not this sandbox's token")?;
+        let running = self.wake(&slot).await?.ok_or_else(|| gone(id))?;
         match request.uri().path() {
             "/health" if running.sandbox.is_running() => Ok(http::no_content()),
             "/health" => Err(gone(id)),
@@ -149,18 +168,76 @@ impl Client {
         }
     }
 
-    async fn wake(&self, slot: Arc<Slot>) -> Result<Arc<RunningSandbox>> {
-        if let Some(running) = slot.running() {
-            return Ok(running);
+    /// With `E2B_SANDBOX_URL`, nothing but the signature says which sandbox such a URL is for.
+    async fn signed(&self, request: Request, id: Option<&str>) -> Result<Reply> {
+        if request.method() == Method::OPTIONS {
+            return Ok(signed::preflight());
         }
-        let (fleet, id) = (Arc::clone(&self.router.fleet), slot.id.clone());
-        blocking(move || fleet.resume_for_traffic(&slot)).await?.ok_or_else(|| gone(&id))
+        let signature = Signature::of(&request)?;
+        let slot = signature.signer(match id {
+            Some(id) => vec![self.slot(id)?],
+            None => self.router.fleet.slots(),
+        })?;
+        self.trusted.store(true, Ordering::Relaxed);
+        let running = self.wake(&slot).await.map_err(ports::hidden)?.ok_or_else(|| gone(&slot.id))?;
+        Ok(signed::handle(request, running).await)
+    }
+
+    /// The SDKs send the access token only to some of these routes.
+    async fn code(&self, request: Request, id: &str) -> Result<Reply> {
+        let (slot, complaint) = (self.slot(id)?, "the request has neither of this sandbox's tokens");
+        self.check(header(&request, ACCESS_TOKEN), &slot.token, complaint).or_else(|_| {
+            self.check(header(&request, TRAFFIC_TOKEN), &credentials::traffic_token(&slot.token), complaint)
+        })?;
+        let running = self.wake(&slot).await?.ok_or_else(|| gone(id))?;
+        Ok(envd::code::handle(request, running).await)
+    }
+
+    async fn port(&self, request: Request, address: &Address) -> Result<Reply> {
+        let Address { id, port, is_named } = address;
+        let Ok(slot) = self.slot(id) else { return Ok(ports::gone(id)) };
+        let (record, traffic_token) = (slot.record(), credentials::traffic_token(&slot.token));
+        if !record.ingress.is_public && !credentials::matches(header(&request, TRAFFIC_TOKEN), &traffic_token) {
+            let message = "the sandbox's ports are not public; send its traffic token as E2B-Traffic-Access-Token";
+            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+        }
+        let visit = self.router.visits.admit(id, &self.visitor)?;
+        let Some(running) = self.wake(&slot).await.map_err(ports::hidden)? else { return Ok(ports::gone(id)) };
+        let admitted = Admitted {
+            address,
+            ingress: &record.ingress,
+            host: if *is_named { route::host(&request)?.into() } else { self.router.domain.host_of(id, *port) },
+            peer: self.peer.ip().to_canonical(),
+            scheme: self.scheme(&request),
+            secrets: [&self.router.key, &slot.token, &traffic_token],
+            visit,
+        };
+        let (reply, tunnel) = ports::forward(request, running, admitted).await?;
+        *lock(&self.tunnel) = tunnel;
+        Ok(reply)
+    }
+
+    fn slot(&self, id: &str) -> Result<Arc<Slot>> {
+        self.router.fleet.slot(id).map_err(|_| gone(id))
+    }
+
+    /// The sandbox, if it runs or traffic may resume it.
+    async fn wake(&self, slot: &Arc<Slot>) -> Result<Option<Arc<RunningSandbox>>> {
+        if let Some(running) = slot.running() {
+            return Ok(Some(running));
+        }
+        let (fleet, slot) = (Arc::clone(&self.router.fleet), Arc::clone(slot));
+        Ok(blocking(move || fleet.resume_for_traffic(&slot)).await?)
+    }
+
+    /// As the client sees it. One that lies about a proxy misleads only itself.
+    fn scheme(&self, request: &Request) -> &'static str {
+        if self.router.has_tls || header(request, "x-forwarded-proto") == Some(b"https") { "https" } else { "http" }
     }
 
     /// Prometheus sends its credentials as a bearer token.
     fn check_key(&self, request: &Request) -> Result<()> {
-        let header = |name| request.headers().get(name).map(HeaderValue::as_bytes);
-        let given = header("x-api-key").or_else(|| header("authorization")?.strip_prefix(b"Bearer "));
+        let given = header(request, "x-api-key").or_else(|| header(request, "authorization")?.strip_prefix(b"Bearer "));
         self.check(given, &self.router.key, "X-API-Key is not this server's API key")
     }
 
@@ -173,10 +250,8 @@ impl Client {
     }
 }
 
-/// The SDKs spell such a name `PORT-ID.localhost`.
-fn is_for_public_name(request: &Request) -> bool {
-    let host = request.headers().get("host").and_then(|host| host.to_str().ok()?.split_once('-'));
-    host.is_some_and(|(port, rest)| port.parse::<u16>().is_ok() && rest.contains(".localhost"))
+fn header<'a>(request: &'a Request, name: &str) -> Option<&'a [u8]> {
+    request.headers().get(name).map(HeaderValue::as_bytes)
 }
 
 fn unauthorized(message: &str) -> Failure {

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from blocking import Blocking
+from certificates import write_certificates
 from e2b import AsyncSandbox, Sandbox
 from host import TIMEOUT, free_ports, listening, until
 
@@ -17,17 +19,25 @@ for name in list(os.environ):
     if name.startswith(("E2B_", "OTEL_")) or name.lower().endswith("_proxy"):
         del os.environ[name]
 PORT, *SITES = free_ports(4)
-URL = f"http://127.0.0.1:{PORT}"
+HOST = "cinderbox.localhost"
+DOMAIN = f"{HOST}:{PORT}"
+URL = f"https://api.{DOMAIN}"
 KEY = "e2b_" + secrets.token_hex(20)
 os.environ.update(
-    E2B_API_URL=URL,
-    E2B_SANDBOX_URL=URL,
-    E2B_VOLUME_API_URL=URL,
-    E2B_DOMAIN="localhost",
+    E2B_DOMAIN=DOMAIN,
     E2B_API_KEY=KEY,
     OTEL_SDK_DISABLED="true",
     DO_NOT_TRACK="1",
 )
+
+
+def resolve(host, *rest, system=socket.getaddrinfo, **options):
+    """The wildcard DNS record, for httpx. The SDK's own resolver knows `*.localhost`."""
+    is_ours = isinstance(host, str) and host.endswith(f".{HOST}")
+    return system("127.0.0.1" if is_ours else host, *rest, **options)
+
+
+socket.getaddrinfo = resolve
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +47,12 @@ def server(tmp_path_factory):
     first, second, barred = (f"host.cinderbox.internal:{port}" for port in SITES)
     (folder / "policy.toml").write_text(f'allow = ["{first}", "{second}"]\n')
     (folder / "index.html").write_text("hello")
+    write_certificates(folder, HOST)
+    ca = str(folder / "ca.pem")
+    os.environ.update(SSL_CERT_FILE=ca, NODE_EXTRA_CA_CERTS=ca)
+    (folder / "options").write_text(
+        f"--domain={DOMAIN}\n--tls-cert={folder}/cert.pem\n--tls-key={folder}/key.pem\n"
+    )
     launcher, address = listening(PORT)
     script = Path(__file__).with_name("serve")
     command = [*launcher, "env", f"CINDERBOX_API_KEY={KEY}", script, address, folder]
@@ -61,7 +77,13 @@ def server(tmp_path_factory):
         # The first sandbox may have to wait for its template.
         Sandbox.create(request_timeout=TIMEOUT).kill()
         yield SimpleNamespace(
-            url=URL, key=KEY, log=log, allowed=[first, second], barred=barred
+            url=URL,
+            address_url=f"https://127.0.0.1:{PORT}",
+            domain=DOMAIN,
+            key=KEY,
+            log=log,
+            allowed=[first, second],
+            barred=barred,
         )
         for info in Sandbox.list().next_items():
             Sandbox.kill(info.sandbox_id)

@@ -51,9 +51,9 @@ def test_an_unknown_template_is_refused(server, template):
         {"network": {"deny_out": ["127.0.0.2"]}},
         {"network": {"rules": {"localhost": [{"transform": {"headers": {"a": "b"}}}]}}},
         {"network": {"egress_proxy": {"address": "localhost:1"}}},
-        {"network": {"mask_request_host": "localhost"}},
+        {"network": {"expose_localhost_ports": False}},
     ],
-    ids=["volume", "gateway", "deny", "headers", "proxy", "mask"],
+    ids=["volume", "gateway", "deny", "headers", "proxy", "loopback"],
 )
 def test_options_that_are_not_covered_say_so(sdk, options):
     with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
@@ -75,16 +75,3 @@ def test_services_that_are_not_covered_say_so(server):
         Template.build(Template().from_template("base"), "built")
     with pytest.raises(e2b.SecretException, match=NOT_SUPPORTED):
         Secret.list().next_items()
-
-
-def test_signed_urls_and_ports_say_that_they_are_not_covered(server):
-    with Sandbox.create() as box:
-        replies = [
-            httpx.get(box.download_url("/etc/passwd")),
-            httpx.post(box.upload_url("file"), files={"file": b"text"}),
-            httpx.get(server.url, headers={"Host": box.get_host(8000)}),
-        ]
-    for reply in replies:
-        assert (reply.status_code, NOT_SUPPORTED in reply.text) == (501, True), (
-            reply.url
-        )

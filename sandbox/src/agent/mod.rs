@@ -10,6 +10,7 @@ mod execution;
 mod files;
 mod input;
 mod job;
+pub mod port;
 mod process;
 mod socket;
 pub mod time_limit;

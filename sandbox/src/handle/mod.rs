@@ -12,6 +12,7 @@ mod follow_logs;
 mod info;
 mod lifetime;
 mod origin;
+mod ports;
 mod recovery;
 mod remote;
 mod spawn;

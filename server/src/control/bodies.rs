@@ -110,7 +110,7 @@ pub struct NetworkUpdate {
 
 impl NetworkUpdate {
     pub fn into_network(self) -> Result<Network> {
-        self.others.check(&[])?;
+        self.others.check(&super::ingress::OPTIONS)?;
         let (allow_out, deny_out) = (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
         Ok(Network { internet: self.internet, allow_out, deny_out })
     }

@@ -1,6 +1,7 @@
 //! The control API: its routes.
 
 mod bodies;
+mod ingress;
 mod lists;
 mod usage;
 mod views;
@@ -14,25 +15,26 @@ use serde_json::{Value, json};
 
 use self::bodies::{Connect, Create, Fork, NetworkUpdate, Pause, Refresh, Retention, Save, Timeout, parse};
 use crate::credentials;
+use crate::domain::Domain;
 use crate::fleet::{Fleet, FleetError, Slot, USUAL_TIMEOUT};
 use crate::http::{self, Failure, Reply, Request, Result, blocking, no_content};
 
 const MAX_BODY: usize = 256 << 10;
 
 /// Answers a request that came with the API key.
-pub async fn handle(request: Request, fleet: Arc<Fleet>) -> Result<Reply> {
+pub async fn handle(request: Request, fleet: Arc<Fleet>, domain: Arc<Domain>) -> Result<Reply> {
     let (head, body) = request.into_parts();
     let body = http::read_body(body, MAX_BODY).await?;
-    blocking(move || route(&fleet, &head, &body)).await
+    blocking(move || route(&fleet, &domain, &head, &body)).await
 }
 
-fn route(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
+fn route(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Reply> {
     let _working = fleet.work()?;
     let (method, path) = (head.method.as_str(), head.uri.path());
     let unsupported = || Failure::unsupported(format_args!("{method} {path}"));
     let plain = path.strip_prefix("/v2").unwrap_or(path);
     match (method, &*plain.split('/').skip(1).collect::<Vec<_>>()) {
-        ("POST", ["sandboxes"]) => create(fleet, head, body),
+        ("POST", ["sandboxes"]) => create(fleet, domain, head, body),
         ("GET", ["sandboxes"]) => lists::sandboxes(fleet, &head.uri, plain != path),
         ("GET", ["snapshots"]) => lists::snapshots(fleet, &head.uri),
         ("DELETE", ["templates", id]) if *id != "tags" => {
@@ -41,24 +43,25 @@ fn route(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
         }
         (_, ["sandboxes", "metrics"]) => Err(unsupported()),
         (_, ["sandboxes", id, rest @ ..]) => {
-            act(fleet, &*fleet.slot(id)?, (method, rest), body)?.ok_or_else(unsupported)
+            act(fleet, domain, &*fleet.slot(id)?, (method, rest), body)?.ok_or_else(unsupported)
         }
         _ => Err(unsupported()),
     }
 }
 
-fn create(fleet: &Fleet, head: &Parts, body: &[u8]) -> Result<Reply> {
+fn create(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Reply> {
     let (mut record, size, timeout) = parse::<Create>(body)?.into_wishes()?;
+    record.ingress = ingress::wanted(body, domain)?;
     let key = head.headers.get("idempotency-key");
     record.idempotency = key.map(|key| (credentials::fingerprint(key.as_bytes()), credentials::fingerprint(body)));
-    Ok(http::json(StatusCode::CREATED, &views::access(&fleet.create(record, size, timeout)?)))
+    Ok(http::json(StatusCode::CREATED, &views::access(&fleet.create(record, size, timeout)?, domain)))
 }
 
 /// Nothing, if there is no such route.
-fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Result<Option<Reply>> {
+fn act(fleet: &Fleet, domain: &Domain, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Result<Option<Reply>> {
     let done = |result: std::result::Result<(), FleetError>| result.map(|()| no_content());
     let reply = match route {
-        ("GET", []) => http::json(StatusCode::OK, &views::details(&fleet.inspect(slot)?)),
+        ("GET", []) => http::json(StatusCode::OK, &views::details(&fleet.inspect(slot)?, domain)),
         ("GET", ["metrics"]) => http::json(StatusCode::OK, &usage::samples(slot)?),
         ("DELETE", []) => done(fleet.kill(slot))?,
         ("POST", ["timeout"]) => done(fleet.set_timeout(slot, parse::<Timeout>(body)?.timeout, true))?,
@@ -75,12 +78,12 @@ fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Resul
                 return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is running already"));
             }
             let (view, was_paused) = fleet.connect(slot, size, timeout)?;
-            http::json(if was_paused { StatusCode::CREATED } else { StatusCode::OK }, &views::access(&view))
+            http::json(if was_paused { StatusCode::CREATED } else { StatusCode::OK }, &views::access(&view, domain))
         }
         ("POST", ["fork"]) => {
             let (count, timeout) = parse::<Fork>(body)?.into_wishes()?;
             let forks = fleet.fork(slot, count, timeout)?.into_iter().map(|fork| match fork.map_err(Failure::from) {
-                Ok(view) => json!({ "sandbox": views::access(&view) }),
+                Ok(view) => json!({ "sandbox": views::access(&view, domain) }),
                 Err(Failure { status, message, remedy }) => {
                     crate::log::warning("fork_failed", json!({ "message": message, "remedy": remedy }));
                     json!({ "error": { "code": status.as_u16(), "message": message } })
@@ -92,7 +95,10 @@ fn act(fleet: &Fleet, slot: &Slot, route: (&str, &[&str]), body: &[u8]) -> Resul
             let (stored, record) = fleet.save(slot, parse::<Save>(body)?.into_name()?)?;
             http::json(StatusCode::CREATED, &views::snapshot(&stored, &record))
         }
-        ("PUT", ["network"]) => done(fleet.set_network(slot, parse::<NetworkUpdate>(body)?.into_network()?))?,
+        ("PUT", ["network"]) => {
+            ingress::check_is_kept(body, &slot.record().ingress)?;
+            done(fleet.set_network(slot, parse::<NetworkUpdate>(body)?.into_network()?))?
+        }
         ("PUT", ["paused-retention"]) => done(fleet.set_retention(slot, parse::<Retention>(body)?.seconds()?))?,
         _ => return Ok(None),
     };

@@ -2,15 +2,16 @@
 
 use serde_json::{Value, json};
 
+use crate::domain::Domain;
 use crate::fleet::View;
 use crate::fleet::records::SnapshotRecord;
 use crate::log::timestamp;
 use crate::{credentials, envd};
 
 /// What a client needs to use a sandbox.
-pub fn access(view: &View) -> Value {
+pub fn access(view: &View, domain: &Domain) -> Value {
     let (token, traffic_token) = (&view.record.token, credentials::traffic_token(&view.record.token));
-    let fields = json!({ "envdAccessToken": token, "trafficAccessToken": traffic_token, "domain": "localhost" });
+    let fields = json!({ "envdAccessToken": token, "trafficAccessToken": traffic_token, "domain": domain.advertised });
     joined(identity(view), fields)
 }
 
@@ -29,17 +30,25 @@ pub fn listed(view: &View) -> Value {
     joined(identity(view), fields)
 }
 
-pub fn details(view: &View) -> Value {
+pub fn details(view: &View, domain: &Domain) -> Value {
     let (record, network) = (&view.record, &view.record.network);
     let mut fields = json!({
         "allowInternetAccess": network.internet,
-        "network": { "allowOut": network.allow_out, "denyOut": network.deny_out, "allowPublicTraffic": false },
+        "network": {
+            "allowOut": network.allow_out,
+            "denyOut": network.deny_out,
+            "allowPublicTraffic": record.ingress.is_public,
+            "httpsPorts": record.ingress.https_ports,
+        },
         "lifecycle": { "autoResume": record.auto_resume, "onTimeout": if record.auto_pause { "pause" } else { "kill" } },
     });
+    if let Some(mask) = &record.ingress.host_mask {
+        fields["network"]["maskRequestHost"] = mask.as_str().into();
+    }
     if !view.is_running {
         fields["pauseMode"] = "full".into();
     }
-    joined(joined(listed(view), access(view)), fields)
+    joined(joined(listed(view), access(view, domain)), fields)
 }
 
 pub fn state(view: &View) -> &'static str {

@@ -99,6 +99,8 @@ struct Store {
     files: Files,
     /// The path in the query, which comes before the name of a part.
     path: Option<String>,
+    /// A signed URL opens only that path.
+    is_one_file: bool,
     current: Option<FileWriter>,
     written: Vec<Value>,
 }
@@ -121,7 +123,12 @@ impl Upload {
             RAW_TYPE => None,
             other => return Err(Failure::unsupported(format_args!("an upload of the type {other}"))),
         };
-        Ok(Self { gzip, form, store: Store { files: caller.files(), path, current: None, written: Vec::new() } })
+        let is_one_file = request.extensions().get::<crate::signed::OneFile>().is_some();
+        Ok(Self {
+            gzip,
+            form,
+            store: Store { files: caller.files(), path, is_one_file, current: None, written: Vec::new() },
+        })
     }
 
     fn feed(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -182,6 +189,12 @@ impl Store {
     }
 
     fn create(&mut self, name: Option<String>) -> Result<FileWriter> {
+        if self.is_one_file && !self.written.is_empty() {
+            return Err(Failure::new(
+                StatusCode::FORBIDDEN,
+                "the URL is signed for one file; only the first was written",
+            ));
+        }
         if self.written.len() == MAX_FILES {
             return Err(Failure::invalid(format!("the request has over {MAX_FILES} files; divide it")));
         }

@@ -29,6 +29,8 @@ pub struct Record {
     pub metadata: BTreeMap<String, String>,
     /// As it was asked for, so that it can be narrowed to a later ceiling.
     pub network: Network,
+    #[serde(default, skip_serializing_if = "Ingress::is_default")]
+    pub ingress: Ingress,
     /// When a client got it, or its first ancestor if it is a fork. The first release did not note this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub created_at: Option<i64>,
@@ -64,6 +66,26 @@ pub struct Machine {
     pub cpus: u8,
     pub memory: u64,
     pub disk: u64,
+}
+
+/// How its ports are reached. By default they need the token: the first release promised that none was public.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ingress {
+    pub is_public: bool,
+    /// The host that its servers see, with `${PORT}` for the port.
+    pub host_mask: Option<String>,
+    /// Those whose servers speak TLS.
+    pub https_ports: Vec<u16>,
+}
+
+impl Ingress {
+    pub fn masked_host(&self, port: u16) -> Option<String> {
+        self.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()))
+    }
+
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// What commands get unless they say otherwise.
@@ -217,6 +239,7 @@ mod tests {
                 allow_out: vec!["a.test".into()],
                 deny_out: vec!["0.0.0.0/0".into()],
             },
+            ingress: Ingress::default(),
             created_at: None,
             started_at: 1000,
             end_at: 2000,
@@ -228,6 +251,8 @@ mod tests {
             idempotency: Some(("key".into(), "digest".into())),
         };
         check(include_str!("recorded/sandbox.json"), Some(record.clone()));
+        let ingress = Ingress { is_public: true, host_mask: Some("a.test:${PORT}".into()), https_ports: vec![443] };
+        check(include_str!("recorded/public.json"), Some(Record { ingress, ..record.clone() }));
         check(include_str!("recorded/paused.json"), Some(Record { created_at: Some(500), was_paused: true, ..record }));
         check(include_str!("recorded/unclaimed.json"), None::<Record>);
     }

@@ -1,11 +1,14 @@
 // These files are CommonJS, because `import` would not find the SDK through NODE_PATH.
 const assert = require('node:assert/strict')
+const dns = require('node:dns')
 const { setTimeout: sleep } = require('node:timers/promises')
 const { Sandbox } = require('e2b')
 
-for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL']) {
-  assert.match(process.env[name] ?? '', /^http:\/\/127\.0\.0\.1:/, 'run this through scripts/test-clients')
-}
+assert.match(process.env.E2B_DOMAIN ?? '', /^cinderbox\.localhost:/, 'run this through scripts/test-clients')
+
+// The wildcard DNS record, since not every system resolves `*.localhost`.
+const { lookup } = dns
+dns.lookup = (host, ...rest) => lookup(host.endsWith('.cinderbox.localhost') ? '127.0.0.1' : host, ...rest)
 
 /** A sandbox that ends with the test `t`. */
 async function create(t, ...options) {

@@ -58,5 +58,4 @@ test('a wrong key is refused, and what is not covered says so', async (t) => {
   await assert.rejects(Volume.create('volume'), /not supported/)
   await assert.rejects(Template.build(Template().fromTemplate('base'), 'built'), /not supported/)
   await assert.rejects(Sandbox.create({ network: { denyOut: ['127.0.0.2'] } }), /not supported/)
-  assert.match(await (await fetch(await box.downloadUrl('/etc/passwd'))).text(), /not supported/)
 })
