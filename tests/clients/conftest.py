@@ -45,7 +45,9 @@ def server(tmp_path_factory):
     """Its policy allows two of three web servers. Each answers `hello`."""
     folder = tmp_path_factory.mktemp("server")
     first, second, barred = (f"host.cinderbox.internal:{port}" for port in SITES)
-    (folder / "policy.toml").write_text(f'allow = ["{first}", "{second}"]\n')
+    (folder / "policy.toml").write_text(
+        f'allow = ["{first}", "{second}"]\nsudo = true\n'
+    )
     (folder / "index.html").write_text("hello")
     write_certificates(folder, HOST)
     ca = str(folder / "ca.pem")
