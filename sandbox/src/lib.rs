@@ -39,6 +39,8 @@ mod vm;
 mod workspace;
 
 pub use admin::Collected;
+#[doc(hidden)]
+pub use agent::interpreter::{Cell, CodeContext, CodeError, CodeEvent, CodeExecution, CodeResult, Interpreter};
 pub use agent::{
     Control, Copied, Detached, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files, Follower, Input, Job,
     JobEvent, JobInfo, JobLog, JobOutput, JobRecord, Output, Process, Watcher,

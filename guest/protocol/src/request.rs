@@ -214,6 +214,10 @@ pub enum Request {
         #[n(1)]
         signal: i32,
     },
+    /// Passes this connection to the program at [`INTERPRETER_SOCKET`](crate::INTERPRETER_SOCKET), which speaks next.
+    /// The agent answers only if it cannot.
+    #[n(73)]
+    Interpreter,
 }
 
 /// What makes a guest this one and not one of its clones. The agent applies all of it, and only then thaws.

@@ -189,3 +189,8 @@ fn the_messages_for_jobs_with_ids_are_as_recorded() {
     ];
     check("reply-job", &replies);
 }
+
+#[test]
+fn calling_the_interpreter_is_as_recorded() {
+    check("request-interpreter", &[Request::Interpreter]);
+}

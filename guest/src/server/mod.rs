@@ -4,6 +4,7 @@
 mod children;
 mod clients;
 mod history;
+mod interpreter;
 mod job_ids;
 mod job_log;
 mod jobs;

@@ -34,6 +34,8 @@ pub enum Outcome {
     /// It leaves the event loop, to carry observations.
     Watch(Limits),
     Network(Purpose),
+    /// It leaves the agent.
+    Interpreter,
 }
 
 pub const DONE: Outcome = Outcome::Reply(Reply::Done);
@@ -114,6 +116,7 @@ impl Server {
                 Ok(DONE)
             }
             Request::Mount(mounts) => mounts.iter().try_for_each(crate::boot::mount_image).map(|()| DONE),
+            Request::Interpreter => Ok(Outcome::Interpreter),
             Request::Drain => Ok(Outcome::Wait(Wait::Drained)),
         }
     }
@@ -154,6 +157,7 @@ impl Server {
             }
             Outcome::Transfer(transfer) => return self.hand_over(client_id, transfer),
             Outcome::Network(purpose) => return self.give_to_network(client_id, purpose),
+            Outcome::Interpreter => return self.give_to_interpreter(client_id),
             Outcome::Watch(limits) => {
                 let Some(client) = self.clients.remove(client_id) else { return };
                 self.poller.forget(&client.connection);

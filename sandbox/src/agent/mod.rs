@@ -9,6 +9,8 @@ pub mod denials;
 mod execution;
 mod files;
 mod input;
+#[doc(hidden)]
+pub mod interpreter;
 mod job;
 pub mod port;
 mod process;

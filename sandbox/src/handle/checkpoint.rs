@@ -152,6 +152,7 @@ impl Checkpoint {
                 grants: grants.clone(),
                 console: false,
                 transient,
+                has_work: false,
                 log,
             };
             let folder = self.staging.path();

@@ -33,6 +33,8 @@ pub struct Draft<'a> {
     pub grants: Grants,
     pub console: bool,
     pub transient: bool,
+    /// Its working set is all but sure to be written.
+    pub has_work: bool,
     pub log: Option<&'a Log>,
 }
 
@@ -73,7 +75,8 @@ impl Store {
             idle_stop: settings.idle_stop,
         };
         let (snapshot, console) = (options.snapshot.clone(), options.console);
-        let draft = Draft { name, snapshot, parent: None, terms, grants, console, transient: settings.transient, log };
+        let (transient, has_work) = (settings.transient, options.interpreter.is_some());
+        let draft = Draft { name, snapshot, parent: None, terms, grants, console, transient, has_work, log };
         if options.cold {
             Boot::verify_programs(self, options)?;
         }
@@ -94,7 +97,7 @@ impl Draft<'_> {
     /// The sandbox gets its own links to its source's files, so that it outlives whatever it came from.
     /// Also returns warnings for the user.
     pub fn launch(self, store: &Store, Resolved { kvm, folder, source }: Resolved) -> Result<(Sandbox, Vec<String>)> {
-        let Self { name, snapshot, parent, terms, grants, console, transient, log } = self;
+        let Self { name, snapshot, parent, terms, grants, console, transient, has_work, log } = self;
         let socket = spawn::supervisor(store)?;
         let staging = Staging::new(store)?;
         let (names, kernel) = match &source {
@@ -136,7 +139,7 @@ impl Draft<'_> {
             transient,
             git: record.terms.workspace.as_ref().map(|_| GitEnvironment::capture()),
             resume: None,
-            has_work: None,
+            has_work: has_work.then_some(true),
         };
         let files: Vec<_> = [&kvm, staging.lock()].into_iter().chain(kernel).map(AsFd::as_fd).collect();
         let warnings = spawn::instruct(store, &socket, &plan, &files);

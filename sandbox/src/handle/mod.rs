@@ -3,6 +3,7 @@
 mod audited;
 mod background;
 mod checkpoint;
+mod code;
 mod commands;
 mod commit;
 mod create;

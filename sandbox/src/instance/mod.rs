@@ -7,6 +7,7 @@
 pub mod layers;
 mod learn;
 mod mounts;
+mod preload;
 mod resolve;
 mod run;
 mod teardown;

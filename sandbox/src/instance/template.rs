@@ -10,8 +10,8 @@ use std::time::Duration;
 use cinderbox_protocol::Request;
 use cinderbox_snapshot::{FORMAT_VERSION, IMAGE_FILE, Manifest, Mount, STATE_FILE, Shape, Snapshot, WorkingSet};
 
-use super::{Instance, Spec};
-use crate::agent::{Connection, Process};
+use super::{Instance, Spec, preload};
+use crate::agent::{Connection, Process, interpreter};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::network::egress::Ca;
 use crate::store::embedded::INITRAMFS;
@@ -63,6 +63,9 @@ impl<'a> Template<'a> {
         ca.iter().for_each(|ca| ca.pem().hash(&mut hasher));
         let disks = u8::try_from(options.mounts.len()).unwrap_or(Mount::MAX);
         disks.hash(&mut hasher);
+        if let Some(Command { user, workdir, .. }) = &options.interpreter {
+            (user, workdir, interpreter::SOURCES).hash(&mut hasher);
+        }
         let Shape { cpus, memory, disk } = shape;
         let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
         Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder, ca, disks })
@@ -93,8 +96,17 @@ impl<'a> Template<'a> {
         self.options.progress("building the template: recording its working set");
         let state = folder.join(STATE_FILE);
         manifest.write(&folder).on("write", &state)?;
+        if let Some(defaults) = &self.options.interpreter {
+            // A named sandbox starts with the first.
+            let set = self.record(kvm, &folder, "run_code", |instance, connection| {
+                instance.wake(connection).and_then(|()| preload::run_first_cell(instance, defaults))
+            });
+            manifest.guest.working_sets.push(set?);
+        }
         for argv in programs {
-            manifest.guest.working_sets.push(self.record(kvm, &folder, argv)?);
+            // A real run ends before the agent cleans up, which it does once the process is dropped.
+            let run = |instance: &_, connection| self.warm(instance, connection, argv);
+            manifest.guest.working_sets.push(self.record(kvm, &folder, argv[0], run)?);
         }
         std::fs::remove_file(&state).on("remove", &state)?;
         manifest.remove_unused_layers(&folder).and_then(|()| manifest.write(&folder)).on("write to", &folder)?;
@@ -126,6 +138,9 @@ impl<'a> Template<'a> {
                 Err(error) => return Err(error),
             }
         }
+        if let Some(defaults) = &self.options.interpreter {
+            preload::load(&instance, defaults)?;
+        }
         if !programs.is_empty() {
             self.warm(&instance, instance.connect()?, FLUSH)?;
         }
@@ -140,8 +155,14 @@ impl<'a> Template<'a> {
         Ok((instance.vm.manifest(folder, capture)?, programs))
     }
 
-    /// Restores the template in `folder`, runs `argv`, and notes the pages that this touched.
-    fn record(&self, kvm: &File, folder: &Path, argv: &[&str]) -> Result<WorkingSet> {
+    /// Restores the template in `folder`, does `work`, and notes the pages that this touched.
+    fn record<T>(
+        &self,
+        kvm: &File,
+        folder: &Path,
+        program: &str,
+        work: impl FnOnce(&Arc<Instance>, Connection) -> Result<T>,
+    ) -> Result<WorkingSet> {
         let snapshot = Snapshot::open(folder)?;
         // Its own image takes the place of each mount's.
         let image = &snapshot.manifest.guest.image;
@@ -152,13 +173,12 @@ impl<'a> Template<'a> {
         };
         let mounts = (0..self.disks).map(attach).collect::<Result<_>>()?;
         let (instance, connection) = self.start(kvm, Source::Restore(snapshot.into()).with_new_mounts(mounts))?;
-        // A real run ends before the agent cleans up, which it does once the process is dropped.
-        let (_, _process) = self.warm(&instance, connection, argv)?;
+        let _kept = work(&instance, connection)?;
         instance.close_network(false);
         let touched = instance.vm.touched()?;
         // Pages that are still mapped could not be cached anew, in huge pages.
         instance.vm.monitor.kill_and_wait();
-        Ok(WorkingSet { program: argv[0].into(), ..touched })
+        Ok(WorkingSet { program: program.into(), ..touched })
     }
 
     /// A template serves later runs too, so this run's limits and grants do not apply to it.

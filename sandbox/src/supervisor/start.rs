@@ -158,7 +158,7 @@ impl Launch<'_> {
             updates: terms.update_workspace == Some(true),
         });
         let spec = Spec {
-            paging: paging(&source, false),
+            paging: paging(&source, plan.has_work == Some(true)),
             diagnostics: Diagnostics { console: plan.console, trace: false },
             grants: plan.grants.clone(),
             workspace,

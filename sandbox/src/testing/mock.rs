@@ -9,6 +9,7 @@ use std::time::Duration;
 use cinderbox_protocol::{Bytes, RecordType, Request, Start};
 pub use cinderbox_relay::probes as egress;
 
+use crate::agent::interpreter::{Cell, CodeExecution, Interpreter};
 use crate::agent::{Connection, Copied, Files, Job, JobInfo, JobLog, JobRecord, Process, Transport, background, copy};
 use crate::audit::{Feed, Log};
 use crate::base::{Context, Result};
@@ -61,6 +62,14 @@ impl MockAgent {
 
     pub fn job_log(self, follow: bool) -> Result<JobLog> {
         JobLog::open(Arc::new(self), 1, follow)
+    }
+
+    pub fn interpreter(self) -> Interpreter {
+        Interpreter { transport: Arc::new(self), start: Start::default(), sandbox_id: 1 }
+    }
+
+    pub fn run_code(self) -> Result<CodeExecution> {
+        self.interpreter().execute(&Cell::default(), false)
     }
 
     /// Logs what the socket holds already.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use cinderbox_snapshot::{CpuBaseline, Manifest, Shape};
 use minicbor::{Decode, Encode};
 
-use super::{Grants, Mount, Transfer};
+use super::{Command, Grants, Mount, Transfer};
 use crate::base::{Error, Result, format_size};
 
 pub(crate) const DEFAULT_IMAGE: &str = "default";
@@ -69,6 +69,9 @@ pub struct Options {
     pub console: bool,
     /// Give the report of [`Store::run`](crate::Store::run) a [`Trace`](crate::Trace).
     pub trace: bool,
+    /// Start from a template in which the code interpreter is loaded, for this command's user and folder.
+    #[doc(hidden)]
+    pub interpreter: Option<Command>,
     pub(super) progress: Listener,
     pub(super) warnings: Listener,
 }

@@ -4,6 +4,7 @@
 mod background;
 mod calls;
 mod copy;
+mod interpreter;
 mod questions;
 
 use std::io::Write;
@@ -25,13 +26,14 @@ const MAX_HEAP: usize = 1 << 20;
 
 pub fn agent(bytes: &[u8]) {
     let input = &mut Input(bytes);
-    match input.below(6) {
+    match input.below(7) {
         0 => command(input),
         1 => copy::copy_out(input),
         2 => copy::apply(input),
         3 => calls::call(input),
         4 => audit(input),
-        _ => background::call(input),
+        5 => background::call(input),
+        _ => interpreter::call(input),
     }
 }
 
