@@ -56,7 +56,14 @@ def stdout(mcp, command, **options):
 def test_the_tools_are_described_and_wrong_calls_explained(mcp):
     schemas = {tool.name: tool.input_schema for tool in mcp.tools}
     files = ["read_file", "write_file", "edit_file", "list_files"]
-    assert list(schemas) == ["run", *files, "checkpoint", "roll_back", "reset"]
+    assert list(schemas) == [
+        "run",
+        "run_code",
+        *files,
+        "checkpoint",
+        "roll_back",
+        "reset",
+    ]
     assert schemas["run"]["required"] == ["command"]
     assert "`cmd`" in mcp.error("run", cmd="true")
     assert "above 0" in mcp.error("run", command="true", timeout=-1)
@@ -71,6 +78,42 @@ def test_a_command_gets_its_input_and_gives_its_status_and_streams(mcp):
     assert result == ["exit status 3", "stdout:\ngröße", "stderr:\n/tmp yes\n"]
     assert stdout(mcp, "cat; cat index.html") == "hello"
     assert stdout(mcp, "head -c 1", stdin="x" * 2_000_000) == "x"
+
+
+@pytest.mark.slow
+def test_code_keeps_its_state_and_shows_its_images(mcp):
+    assert mcp.ok("run_code", code="x = 1") == ["the code ran, and showed nothing"]
+    cell = "import os; print(os.getcwd(), os.environ['GIVEN']); x + 1"
+    assert mcp.ok("run_code", code=cell) == [
+        "stdout:\n/workspace yes\n",
+        "result:\n2\n",
+    ]
+    assert mcp.ok("run_code", code="echo $0", language="bash") == ["stdout:\nbash\n"]
+    png = b"\x89PNG\r\n\x1a\n"
+    cell = f"for it in {png}, b'no': display({{'image/png': it}}, raw=True)"
+    image, note = mcp.start("run_code", code=cell).result().content
+    assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", png)
+    assert "left out: 1" in note.text
+    assert "bytes were cut" in mcp.ok("run_code", code="print('x' * 99_999)")[0]
+    cell = "import socket; socket.gethostbyname('denied.test')"
+    assert "network:\ndenied denied.test" in mcp.error("run_code", code=cell)
+    assert "time limit" in mcp.error("run_code", code="while 1: pass", timeout=2)
+    assert mcp.ok("run_code", code="x") == ["result:\n1\n"]
+    assert "NameError" in mcp.error("run_code", code="x", restart=True)
+    assert "use one of python" in mcp.error("run_code", code="x", language="cobol")
+
+
+@pytest.mark.slow
+def test_code_is_interrupted_when_cancelled_and_killed_when_it_goes_on(mcp):
+    call = mcp.start(
+        "run_code", code="y = 1; open('/tmp/on', 'w')\nwhile 1: pass", timeout=9999
+    )
+    until(lambda: mcp.ok("run", command="test -e /tmp/on") == ["exit status 0"])
+    call.cancel()
+    assert mcp.ok("run_code", code="y") == ["result:\n1\n"]
+    deaf = "import signal; signal.signal(2, signal.SIG_IGN)\nwhile 1: pass"
+    assert "lost its state" in mcp.error("run_code", code=deaf, timeout=5)
+    assert "NameError" in mcp.error("run_code", code="y")
 
 
 def test_a_denial_is_told_apart_from_the_streams(mcp):

@@ -20,7 +20,7 @@ use crate::lock;
 /// How many bytes one read returns. A multiple of three, so that pieces in base64 can be joined.
 const PIECE: usize = 48 << 10;
 /// What the models' services commonly accept.
-const MAX_IMAGE: usize = 3 << 20;
+pub const MAX_IMAGE: usize = 3 << 20;
 const MAX_EDITED: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -220,7 +220,7 @@ fn transfer_error(action: &str, error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|error| Error::io(format_args!("{action} the file"), &error))
 }
 
-fn image_type(bytes: &[u8]) -> Option<&'static str> {
+pub fn image_type(bytes: &[u8]) -> Option<&'static str> {
     match bytes {
         [0x89, b'P', b'N', b'G', b'\r', b'\n', ..] => Some("image/png"),
         [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),

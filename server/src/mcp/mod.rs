@@ -1,5 +1,6 @@
 //! One sandbox for a model, over the Model Context Protocol on standard input and output.
 
+mod code;
 mod excerpt;
 mod files;
 mod run;

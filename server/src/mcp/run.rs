@@ -56,13 +56,8 @@ impl Interest {
 impl Run {
     /// `limit` is the operator's, which no call can raise.
     pub fn perform(&self, sandbox: &Sandbox, limit: Option<Duration>, interest: &Interest) -> Result<CallToolResult> {
-        let timeout = match self.timeout.map(Duration::try_from_secs_f64) {
-            None => DEFAULT_TIMEOUT,
-            Some(Ok(timeout)) if !timeout.is_zero() => timeout,
-            Some(_) => return Err(invalid("that is no timeout", "give a number of seconds above 0")),
-        };
         let mut command = Command::new(["bash", "-c", &self.command]);
-        command.timeout = Some(limit.map_or(timeout, |limit| limit.min(timeout)));
+        command.timeout = Some(time_limit(self.timeout, limit)?);
         command.workdir = self.folder.as_ref().map(|folder| sandbox.workdir().join(folder));
         command.stdin = self.stdin.is_some();
         let began = SystemTime::now();
@@ -129,7 +124,17 @@ impl Run {
     }
 }
 
-fn describe_denials(denials: &[NetworkDenial]) -> String {
+/// A call's timeout in seconds, cut to the operator's `limit`.
+pub fn time_limit(seconds: Option<f64>, limit: Option<Duration>) -> Result<Duration> {
+    let timeout = match seconds.map(Duration::try_from_secs_f64) {
+        None => DEFAULT_TIMEOUT,
+        Some(Ok(timeout)) if !timeout.is_zero() => timeout,
+        Some(_) => return Err(invalid("that is no timeout", "give a number of seconds above 0")),
+    };
+    Ok(limit.map_or(timeout, |limit| limit.min(timeout)))
+}
+
+pub fn describe_denials(denials: &[NetworkDenial]) -> String {
     let mut lines: Vec<_> = denials.iter().map(ToString::to_string).collect();
     if denials.iter().any(|denial| denial.by_policy) {
         lines.push("Only the user can allow more. Trying again will not help.".into());

@@ -14,6 +14,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::code::RunCode;
 use super::files::{Edit, List, Read, Write};
 use super::invalid;
 use super::run::{Interest, Run};
@@ -54,6 +55,11 @@ fn tools() -> Vec<Tool> {
             "Run a shell command in the sandbox, and get its exit status and output. Each call has a new shell. \
              Long output loses its middle. Start a server in the background, with its output sent to a file.",
         ),
+        tool::<RunCode>(
+            "run_code",
+            "Run code in the sandbox as in a notebook: variables and imports last from call to call. You get its \
+             output, the value of its last expression, and any plots as images.",
+        ),
         tool::<Read>("read_file", "Read a file in the sandbox, 48 KiB at a time. A PNG or JPEG comes as an image.")
             .annotate(reads()),
         tool::<Write>("write_file", "Create or replace a file in the sandbox. Missing folders are created."),
@@ -79,6 +85,10 @@ impl Tools {
         let text = match tool {
             "run" => {
                 let run: Run = parse(arguments)?;
+                return state.with_sandbox(|sandbox| run.perform(sandbox, self.timeout, interest));
+            }
+            "run_code" => {
+                let run: RunCode = parse(arguments)?;
                 return state.with_sandbox(|sandbox| run.perform(sandbox, self.timeout, interest));
             }
             "read_file" => {
