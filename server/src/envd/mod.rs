@@ -4,6 +4,7 @@
 //! its reply reads from the guest only when the client has taken the last piece.
 
 pub mod code;
+mod code_events;
 mod connect;
 mod contents;
 mod entries;
@@ -40,6 +41,8 @@ pub struct State {
     input_streams: Lane<16>,
     transfers: Lane<32>,
     watches: Lane<32>,
+    code_calls: Lane<8>,
+    executions: Lane<32>,
     watchers: Mutex<HashMap<String, Arc<watch::Polled>>>,
 }
 

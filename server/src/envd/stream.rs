@@ -17,7 +17,7 @@ use super::connect::{self, Timing};
 use crate::http::{Body, Failure, Result};
 
 /// Events that have arrived together go out together, up to about this size.
-const PIECE: usize = 64 << 10;
+pub const PIECE: usize = 64 << 10;
 
 /// A piece of a body, and what makes the next, unless it is the last.
 pub type Step<S> = io::Result<(Vec<u8>, Option<S>)>;
@@ -130,7 +130,7 @@ impl<S: Source> Events<S> {
     }
 }
 
-fn cannot_wait(error: io::Error) -> Failure {
+pub fn cannot_wait(error: io::Error) -> Failure {
     Failure::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot wait for the guest: {error}"))
 }
 

@@ -5,6 +5,7 @@
 mod capacity;
 mod ceiling;
 mod error;
+mod interpreter;
 mod lifecycle;
 mod lifetime;
 mod pause;

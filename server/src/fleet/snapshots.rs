@@ -4,6 +4,7 @@ use cinderbox_sandbox::ErrorKind;
 
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
+use super::interpreter::CODE_INTERPRETER;
 use super::records::{Defaults, SnapshotRecord};
 use super::start::BASE;
 use super::{Fleet, Slot};
@@ -95,7 +96,10 @@ impl Fleet {
                 "a snapshot's name is a letter or digit, and up to 127 of those and ._-:/".into(),
             ));
         }
-        if name == BASE || self.store.image(name).is_ok() || self.store.snapshot(name).is_ok() {
+        if [BASE, CODE_INTERPRETER].contains(&name)
+            || self.store.image(name).is_ok()
+            || self.store.snapshot(name).is_ok()
+        {
             return Err(FleetError::Conflict(format!("{name} is the name of one of the operator's templates")));
         }
         Ok(())

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
+use super::interpreter::{CODE_INTERPRETER, Preloaded};
 use super::records::{Defaults, Machine, Record};
 use super::{Fleet, Size, Slot, View};
 use crate::running::RunningSandbox;
@@ -29,6 +30,7 @@ pub struct Source {
 pub enum Origin {
     Image(String),
     Snapshot(String),
+    Interpreter(Preloaded),
 }
 
 impl Fleet {
@@ -104,6 +106,7 @@ impl Fleet {
                 Ok((Source { origin: Origin::Snapshot(name), machine }, defaults))
             }
             Err(error) if !is_absent(error.kind()) => Err(error.into()),
+            Err(_) if template == CODE_INTERPRETER => self.resolve_interpreter(size),
             Err(_) if self.store.image(template).is_ok() => Ok((image(template)?, defaults)),
             Err(_) => Err(FleetError::NotFound(format!(
                 "the template {template:.100} was not found: it is neither an image nor a snapshot on this server, \
@@ -144,6 +147,10 @@ impl Fleet {
         (options.image, options.snapshot) = match origin.clone() {
             Origin::Image(name) => (Some(name), None),
             Origin::Snapshot(name) => (None, Some(name)),
+            Origin::Interpreter(preloaded) => {
+                options.interpreter = Some(preloaded.defaults());
+                (Some(preloaded.image), None)
+            }
         };
         (options.cpus, options.memory, options.disk) = (Some(machine.cpus), Some(machine.memory), Some(machine.disk));
         (settings.name, settings.ttl) = (Some(id.into()), Some(UNCLAIMED_TTL));
