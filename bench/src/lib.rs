@@ -10,6 +10,7 @@ mod preparation;
 mod report;
 mod results;
 mod rows;
+mod server;
 mod session;
 mod statistics;
 mod watchdog;

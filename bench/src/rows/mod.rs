@@ -5,11 +5,11 @@ mod clones;
 mod guest;
 mod images;
 mod network;
-mod pool;
 mod reclaim;
 mod runs;
 mod saved;
 mod saves;
+mod served;
 mod stopped;
 mod workspace;
 
@@ -21,7 +21,7 @@ use crate::results::Row;
 use crate::session::Session;
 
 const DEFAULT: &str = "restore python cold saved git imports large pytest snapshot stdout stdin image scratch \
-    clones clones-python freed deleted exec wake save fork policy download pool";
+    clones clones-python freed deleted exec wake save fork policy download pool run-code";
 const OPTIONAL: &str = "chain sweep burst evicted workspace build commit mount fleet";
 
 /// The groups to measure, in order. The user's own run and `--burst` each replace the default ones.
@@ -54,7 +54,8 @@ pub fn measure(group: &str, session: &Session, notes: &mut Vec<String>) -> Resul
         "stdout" | "stdin" | "image" | "scratch" => runs::transfer(session, group),
         "policy" => network::policy(session),
         "download" => network::download(session),
-        "pool" => pool::measure(session),
+        "pool" => served::pool(session),
+        "run-code" => served::run_code(session),
         "sweep" => runs::sweep(session),
         "burst" => runs::burst(session),
         "evicted" => runs::evicted(session, notes),

@@ -1,4 +1,4 @@
-//! A sandbox from a server's pool, over HTTP.
+//! A `cinderbox serve` of the benchmark's own, and a small client for it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -9,30 +9,21 @@ use cinderbox_sandbox::{Result, printable};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::runs::stopwatch;
-use crate::results::{Row, Series, Target};
-use crate::session::{REST, Session, WARM_UPS};
+use crate::session::Session;
 use crate::workload::MEMORY_MIB;
 use crate::{Context, failure};
 
-pub fn measure(session: &Session) -> Result<Vec<Row>> {
-    let (server, mut times, rounds) = (Server::start(session)?, Vec::new(), WARM_UPS + session.samples);
-    for round in 0..rounds {
-        session.step("claim", round, rounds)?;
-        while !server.call("GET /metrics")?.contains(r#"pool_ready{template="base"} 1"#) {
-            std::thread::sleep(REST);
-        }
-        let mut id = String::new();
-        times.push(stopwatch(|| server.claim_and_run().map(|claimed| id = claimed))?);
-        server.call(&format!("DELETE /sandboxes/{id}"))?;
-    }
-    // Firecracker has no server or pool to compare with.
-    let times = Series::of(times.into_iter().skip(WARM_UPS));
-    Ok(vec![Row::ours("pool", "create from a pool and run `true`, over HTTP", times).target(Target::Value(3.5))])
+/// A request to a sandbox.
+pub struct Call<'a> {
+    pub route: &'a str,
+    pub headers: &'a str,
+    pub body: &'a [u8],
+    /// A part of the right reply.
+    pub expected: &'a str,
 }
 
 /// Stopped when dropped.
-struct Server {
+pub struct Server {
     child: Child,
     address: String,
     /// The header with its API key.
@@ -40,15 +31,12 @@ struct Server {
 }
 
 impl Server {
-    fn start(session: &Session) -> Result<Self> {
+    pub fn start(session: &Session, arguments: &[&str]) -> Result<Self> {
         let (folder, store) = (session.bench_store.folder(), session.bench_store.store.root());
-        let (policy, log) = (folder.join("pool.toml"), folder.join("pool.log"));
+        let (policy, log) = (folder.join("server.toml"), folder.join("server.log"));
         std::fs::write(&policy, format!("memory = '{MEMORY_MIB}M'")).to("write a policy")?;
         let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("cinderbox")
-            .args(["serve", "--listen", "127.0.0.1:0", "--pool", "base=1", "--policy"])
-            .arg(policy);
+        command.arg0("cinderbox").args(["serve", "--listen", "127.0.0.1:0", "--policy"]).arg(policy).args(arguments);
         command.env("CINDERBOX_HOME", store).env_remove("CINDERBOX_API_KEY").stdin(Stdio::null());
         command.stdout(Stdio::piped()).stderr(std::fs::File::create(&log).to("create a log")?);
         let child = command.spawn().to("start the server")?;
@@ -64,23 +52,21 @@ impl Server {
         Ok(server)
     }
 
-    fn call(&self, route: &str) -> Result<String> {
+    pub fn call(&self, route: &str) -> Result<String> {
         exchange(&mut self.connect()?, route, &self.key, b"")
     }
 
-    /// Returns the sandbox's id.
-    fn claim_and_run(&self) -> Result<String> {
-        const START: &[u8] = b"\0\0\0\0\x1a{\"process\":{\"cmd\":\"true\"}}";
-        let mut socket = self.connect()?;
-        let created = exchange(&mut socket, "POST /v2/sandboxes", &self.key, br#"{"templateID":"base"}"#)?;
+    /// Creates a sandbox, and makes one call to it on the same connection. Returns its id.
+    pub fn create_and_call(&self, template: &str, call: &Call<'_>) -> Result<String> {
+        let (mut socket, wish) = (self.connect()?, format!(r#"{{"templateID":"{template}"}}"#));
+        let created = exchange(&mut socket, "POST /v2/sandboxes", &self.key, wish.as_bytes())?;
         let created: Value = serde_json::from_str(&created).to("read the server's reply")?;
         let [id, token] = ["sandboxID", "envdAccessToken"].map(|field| created[field].as_str().unwrap_or_default());
-        let headers =
-            format!("e2b-sandbox-id: {id}\r\nx-access-token: {token}\r\ncontent-type: application/connect+json");
-        let events = exchange(&mut socket, "POST /process.Process/Start", &headers, START)?;
-        match events.contains(r#""exit status 0""#) {
+        let headers = format!("e2b-sandbox-id: {id}\r\nx-access-token: {token}\r\n{}", call.headers);
+        let events = exchange(&mut socket, call.route, &headers, call.body)?;
+        match events.contains(call.expected) {
             true => Ok(id.into()),
-            false => Err(failure(format!("`true` failed in the guest: {}", printable(events.as_bytes())), "")),
+            false => Err(failure(format!("{} failed in the guest: {}", call.route, printable(events.as_bytes())), "")),
         }
     }
 
