@@ -29,6 +29,8 @@ pub use config::Config;
 pub use envd::multipart::files_in as multipart_files;
 pub use listen::serve;
 pub use mcp::serve_mcp;
+#[doc(hidden)]
+pub use ports::replay::proxied as proxied_reply;
 
 /// What these locks guard stays consistent if a thread panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

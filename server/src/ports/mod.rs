@@ -2,6 +2,7 @@
 
 mod exchange;
 mod headers;
+pub mod replay;
 mod tls;
 mod upstream;
 mod visits;

@@ -83,6 +83,11 @@ fn an_upload_yields_the_same_files_however_it_is_cut() {
 }
 
 #[test]
+fn whatever_a_guests_server_sends_its_client_gets_one_reply() {
+    holds(cinderbox_hostile::port_reply, 1500);
+}
+
+#[test]
 fn a_guest_releases_only_its_own_pages_and_only_those_that_it_names() {
     holds(cinderbox_hostile::reclaim, 200);
 }
