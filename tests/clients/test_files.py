@@ -61,7 +61,7 @@ def test_entries_are_listed_and_described(box, folder):
     assert (info.name, info.size, info.mode) == ("f", 3, 0o640)
     assert (info.permissions, info.owner, info.group) == ("-rw-r-----", "user", "user")
     assert abs(info.modified_time - datetime.now(UTC)) < timedelta(minutes=10)
-    assert box.files.get_info(f"{folder}/link").symlink_target.endswith("d/f")
+    assert box.files.get_info(f"{folder}/link").symlink_target == f"{folder}/d/f"
     assert box.files.read(f"{folder}/link") == "abc"
 
 
@@ -119,8 +119,6 @@ def test_odd_names_and_odd_uploads(box, folder):
             assert box.files.get_info(f"{folder}/f").size == len(data)
     with pytest.raises(e2b.InvalidArgumentException, match="directory"):
         box.files.write(folder, DATA * 4)
-    with pytest.raises(e2b.SandboxException, match="not supported"):
-        box.files.write(f"{folder}/f", "", metadata={"a": "b"})
     box.files.remove(f"{folder}/missing")
 
 
@@ -136,3 +134,51 @@ def test_a_watch_can_describe_its_entries(box, folder):
         f"{folder}/new",
         FileType.DIR,
     )
+
+
+@pytest.mark.slow
+def test_a_symlink_is_followed_to_its_end(box, folder):
+    script = "mkdir d; >d/f; ln -s d to-d; ln -s to-d/f a; ln -s a b; ln -s ../gone d/c; ln -s loop loop"
+    box.commands.run(script, cwd=folder)
+    entries = box.files.list(folder, depth=2)
+    targets = {it.name: it.symlink_target for it in entries if it.symlink_target}
+    ends = {"to-d": "d", "a": "d/f", "b": "d/f", "c": "gone", "loop": "loop"}
+    assert targets == {name: f"{folder}/{end}" for name, end in ends.items()}
+
+
+def test_each_upload_replaces_a_files_metadata(box, folder):
+    path, first = f"{folder}/f", {"author": "A b", "empty": ""}
+    assert box.files.write(path, "1", metadata=first).metadata == first
+    assert [it.metadata for it in box.files.list(folder)] == [first]
+    box.files.write(path, "2", metadata={"Other": "c"}, use_octet_stream=True)
+    assert box.files.get_info(path).metadata == {"other": "c"}
+    assert box.files.write(path, "3").metadata is None
+    assert box.files.get_info(path).metadata is None
+
+
+@pytest.mark.slow
+def test_metadata_is_extended_attributes_and_too_much_changes_nothing(box, folder):
+    path, kept = f"{folder}/f", {"k": "v" * 3000}
+    written = box.files.write_files([{"path": path, "data": "kept"}], metadata=kept)
+    assert written[0].metadata == kept
+    with pytest.raises(e2b.InvalidArgumentException, match="may have 4096"):
+        box.files.write(path, "lost", metadata={"k": "v" * 4087})
+    # This is within the API's limit, but the file system needs some room of its own.
+    with pytest.raises(e2b.NotEnoughSpaceException, match="metadata"):
+        box.files.write(path, "lost", metadata={"k": "v" * 4086})
+    assert (box.files.read(path), box.files.get_info(path).metadata) == ("kept", kept)
+
+    code = """import os
+print(len(os.getxattr("f", "user.e2b.k")))
+for name, value in ("e2b.own", b"1"), ("e2b.raw", bytes([255])), ("other", b"2"):
+    os.setxattr("f", "user." + name, value)
+"""
+    assert box.commands.run(f"python3 -c '{code}'", cwd=folder).stdout == "3000\n"
+    assert box.files.rename(path, f"{folder}/g").metadata == kept | {"own": "1"}
+    # A file of the image, and one that can have no metadata.
+    box.files.write("/etc/motd", "", metadata={"a": "b"})
+    assert box.files.get_info("/etc/motd").metadata == {"a": "b"}
+    box.files.write("/proc/sys/vm/swappiness", "7")
+    with pytest.raises(e2b.InvalidArgumentException, match="keeps no metadata"):
+        box.files.write("/proc/sys/vm/swappiness", "8", metadata={"a": "b"})
+    assert box.files.read("/proc/sys/vm/swappiness") == "7\n"

@@ -1,9 +1,17 @@
 //! Single operations on the guest's files.
 
+use std::collections::BTreeMap;
+
 use minicbor::{Decode, Encode};
 
 use crate::Bytes;
 use crate::tree::Time;
+
+/// A file's metadata is those of its extended attributes whose names begin so. The name is the one that E2B uses.
+pub const METADATA_PREFIX: &str = "user.e2b.";
+
+/// The keys lack the [prefix](METADATA_PREFIX).
+pub type Metadata = BTreeMap<String, String>;
 
 /// What [`Request::Files`](crate::Request::Files) does with its path. `Failed` may come in place of any frame, and
 /// is then the last.
@@ -50,6 +58,9 @@ pub enum FileAction {
         #[n(1)]
         len: u64,
     },
+    /// Like `Write`, and replaces the file's metadata. From version 4.
+    #[n(9)]
+    WriteWithMetadata(#[n(0)] Metadata),
 }
 
 /// A file, folder or other entry. All but `path` and `link_target` describe what a symlink leads to, if that exists.
@@ -70,6 +81,11 @@ pub struct FileFacts {
     pub modified: Time,
     #[n(6)]
     pub link_target: Option<Bytes>,
+    /// Where a symlink leads in the end, if that exists. From version 4, as is the next.
+    #[n(7)]
+    pub resolved_target: Option<Bytes>,
+    #[n(8)]
+    pub metadata: Option<Metadata>,
 }
 
 /// What happened to an entry of a watched folder.

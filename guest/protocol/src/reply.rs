@@ -69,7 +69,7 @@ pub enum Reply {
         #[n(1)]
         kind: crate::FileEventKind,
         #[n(2)]
-        facts: Option<crate::FileFacts>,
+        facts: Option<Box<crate::FileFacts>>,
     },
     #[n(66)]
     Job {

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
 use cinderbox_protocol::{
-    Bytes, Exit, Failure, FileAction, Granted, JobEnd, JobFacts, Mount, Question, RecordType, Reply, Request, Start,
+    Bytes, Exit, Failure, FileAction, FileFacts, Granted, JobEnd, JobFacts, Mount, Question, RecordType, Reply, Request, Start,
     Status, TerminalSize, Wake,
 };
 use minicbor::{Decode, Encode};
@@ -193,4 +193,25 @@ fn the_messages_for_jobs_with_ids_are_as_recorded() {
 #[test]
 fn calling_the_interpreter_is_as_recorded() {
     check("request-interpreter", &[Request::Interpreter]);
+}
+
+#[test]
+fn a_files_metadata_and_resolved_target_are_as_recorded() {
+    let metadata = [("k".into(), "v".into())];
+    let action = FileAction::WriteWithMetadata(metadata.clone().into());
+    check("request-metadata", &[Request::Files { user: None, path: bytes(b"f"), action }]);
+    // An older agent's has neither.
+    let old = FileFacts {
+        path: bytes(b"f"),
+        mode: 1,
+        size: 2,
+        owner: "o".into(),
+        group: "g".into(),
+        modified: Time { seconds: 3, nanoseconds: 4 },
+        link_target: Some(bytes(b"t")),
+        resolved_target: None,
+        metadata: None,
+    };
+    let new = FileFacts { resolved_target: Some(bytes(b"r")), metadata: Some(metadata.into()), ..old.clone() };
+    check("reply-metadata", &[old, new].map(Reply::File));
 }

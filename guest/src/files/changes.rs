@@ -126,7 +126,7 @@ impl Watch<'_> {
     fn tell(&mut self, path: &Path, kind: FileEventKind, host: &mut Host) -> io::Result<()> {
         let name = if path == self.root { Path::new(".") } else { path.strip_prefix(self.root).unwrap_or(path) };
         let is_gone = matches!(kind, FileEventKind::Removed | FileEventKind::Moved);
-        let facts = if is_gone { None } else { self.describer.describe(path).ok() };
+        let facts = if is_gone { None } else { self.describer.describe(path).ok().map(Box::new) };
         host.tell(&Reply::Changed { name: bytes(name), kind, facts })
     }
 }

@@ -4,6 +4,7 @@
 
 mod changes;
 mod facts;
+mod metadata;
 mod upload;
 
 use std::ffi::OsStr;
@@ -46,7 +47,11 @@ pub fn serve(user: &str, path: &[u8], action: &FileAction, mut host: Host) -> Re
         FileAction::Read => ("read", read(path, 0, u64::MAX, &mut host)),
         FileAction::ReadRange { offset, len } => ("read", read(path, *offset, *len, &mut host)),
         FileAction::Write => {
-            ("write", upload::receive(path, &account, &mut host).and_then(|()| describe(path, &mut host)))
+            ("write", upload::receive(path, &account, None, &mut host).and_then(|()| describe(path, &mut host)))
+        }
+        FileAction::WriteWithMetadata(metadata) => {
+            let received = upload::receive(path, &account, Some(metadata), &mut host);
+            ("write", received.and_then(|()| describe(path, &mut host)))
         }
         FileAction::MakeFolder => ("create", make_folder(path, &account).and_then(|()| describe(path, &mut host))),
         FileAction::Move { to } => {

@@ -6,16 +6,17 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cinderbox_protocol::Reply;
 use cinderbox_protocol::frame::{self, Kind, MAX_PAYLOAD};
 use cinderbox_protocol::tree::Draft;
+use cinderbox_protocol::{Metadata, Reply};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::{Host, make_parents, open_regular, unless_gone};
+use super::{Host, make_parents, metadata, open_regular, unless_gone};
 use crate::launch::Account;
 
-pub fn receive(path: &Path, account: &Account, host: &mut Host) -> io::Result<()> {
+/// Unless some is `wanted`, a file keeps the metadata that it has.
+pub fn receive(path: &Path, account: &Account, wanted: Option<&Metadata>, host: &mut Host) -> io::Result<()> {
     make_parents(path, account)?;
     let open = |may_create| open_regular(path, File::options().write(true).create(may_create));
     let is_new = unless_gone(open(false))?.is_none();
@@ -25,6 +26,8 @@ pub fn receive(path: &Path, account: &Account, host: &mut Host) -> io::Result<()
         Err(_) if !is_new => Draft::create(root.as_fd()),
         draft => draft,
     }?;
+    // Metadata that does not fit is refused before any contents are sent.
+    wanted.map_or(Ok(()), |wanted| metadata::replace(&draft.file, wanted))?;
     host.tell(&Reply::Done)?;
     host.output.flush()?;
     let len = gather(host, &mut draft.file)?;
@@ -34,7 +37,14 @@ pub fn receive(path: &Path, account: &Account, host: &mut Host) -> io::Result<()
         // This changes nothing, but those who watch the folder wait to hear of a write.
         open(false).and_then(|file| file.set_len(len).map(|()| file))?
     } else {
-        overwrite(open(true)?, &mut draft.file, len)?
+        let (file, earlier) = (open(true)?, metadata::read(path));
+        let changed = wanted.filter(|wanted| **wanted != earlier);
+        let replaced = changed.map_or(Ok(()), |wanted| metadata::replace(&file, wanted));
+        if let Err(error) = replaced.and_then(|()| overwrite(&file, &mut draft.file, len)) {
+            let _ = changed.map(|_| metadata::replace(&file, &earlier));
+            return Err(error);
+        }
+        file
     };
     // The files of /proc take no owner.
     let _ = rustix::fs::fchown(&file, Some(account.uid), Some(account.gid));
@@ -53,10 +63,9 @@ fn gather(host: &mut Host, draft: &mut File) -> io::Result<u64> {
 }
 
 /// Not a rename: the file keeps its mode and its links, and those who watch it or have it open see it change.
-fn overwrite(mut file: File, draft: &mut File, len: u64) -> io::Result<File> {
+fn overwrite(mut file: &File, draft: &mut File, len: u64) -> io::Result<()> {
     let old_len = file.metadata()?.len();
-    if let Err(errno @ (Errno::NOSPC | Errno::DQUOT)) = rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len)
-    {
+    if let Err(errno @ (Errno::NOSPC | Errno::DQUOT)) = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, len) {
         // Gives back the part that was reserved.
         file.set_len(old_len)?;
         return Err(errno.into());
@@ -66,5 +75,5 @@ fn overwrite(mut file: File, draft: &mut File, len: u64) -> io::Result<File> {
     if old_len > len {
         file.set_len(len)?;
     }
-    Ok(file)
+    Ok(())
 }

@@ -157,9 +157,11 @@ impl Connection {
             match self.frame()? {
                 Frame::Reply(Reply::Done) => return Ok(items),
                 other @ (Frame::Reply(Reply::Failed { .. }) | Frame::Bytes(_)) => return Err(self.error_for(other)),
-                Frame::Reply(reply) => items.push(item(reply).ok_or_else(|| self.explain(&unexpected(&"a reply")))?),
+                Frame::Reply(reply) => {
+                    size += self.payload.len() + ITEM_COST * (1 + metadata_keys(&reply));
+                    items.push(item(reply).ok_or_else(|| self.explain(&unexpected(&"a reply")))?);
+                }
             }
-            size += self.payload.len() + ITEM_COST;
         }
         Err(Error::invalid(format!("the list is too long: it has over {} entries", items.len() - 1), "ask for less"))
     }
@@ -293,6 +295,16 @@ impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.socket.as_fd()
     }
+}
+
+/// Each takes far more memory than its bytes in a frame.
+fn metadata_keys(reply: &Reply) -> usize {
+    let metadata = match reply {
+        Reply::File(facts) => &facts.metadata,
+        Reply::Changed { facts: Some(facts), .. } => &facts.metadata,
+        _ => &None,
+    };
+    metadata.iter().flatten().count()
 }
 
 /// What the agent's [`Reply::Failed`] means to a caller.

@@ -1,16 +1,18 @@
 //! `/files`: the contents of files, streamed both ways. A thread is used only while the guest is waited for.
 
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 
 use cinderbox_sandbox::{Error, FileReader, FileWriter, Files};
 use flate2::write::MultiGzDecoder;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use hyper::{StatusCode, Uri};
-use serde_json::{Value, json};
+use serde::Serialize;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::entries::name_of;
+use super::metadata::{self, Metadata};
 use super::multipart::{Parser, Piece};
 use super::stream::{self, Step};
 use super::{Caller, failure};
@@ -73,10 +75,10 @@ pub async fn upload(caller: Caller, request: Request) -> Result<Reply> {
         let discard = async { while let Ok(Some(_)) = http::next_chunk(&mut body).await {} };
         let _ = tokio::time::timeout(http::BODY_TIMEOUT, discard).await;
     }
-    outcome.map(|written| http::json(StatusCode::OK, &written))
+    outcome.map(|store| http::json(StatusCode::OK, &store.describe()))
 }
 
-async fn receive(mut upload: Upload, mut place: OwnedSemaphorePermit, body: &mut Incoming) -> Result<Vec<Value>> {
+async fn receive(mut upload: Upload, mut place: OwnedSemaphorePermit, body: &mut Incoming) -> Result<Store> {
     loop {
         let chunk = http::next_chunk(body).await?;
         let is_last = chunk.is_none() || body.is_end_stream();
@@ -101,16 +103,25 @@ struct Store {
     path: Option<String>,
     /// A signed URL opens only that path.
     is_one_file: bool,
+    /// Every file of the upload gets it.
+    metadata: Metadata,
     current: Option<FileWriter>,
-    written: Vec<Value>,
+    written: Vec<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Written<'a> {
+    name: String,
+    path: String,
+    r#type: &'static str,
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    metadata: &'a Metadata,
 }
 
 impl Upload {
     fn new(caller: &Caller, request: &Request) -> Result<Self> {
         let (headers, path) = (request.headers(), http::query(request.uri(), "path"));
-        if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
-            return Err(Failure::unsupported("metadata on files"));
-        }
+        let metadata = metadata::of_upload(headers)?;
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let gzip = match text(CONTENT_ENCODING) {
             None | Some("identity") => None,
@@ -127,7 +138,7 @@ impl Upload {
         Ok(Self {
             gzip,
             form,
-            store: Store { files: caller.files(), path, is_one_file, current: None, written: Vec::new() },
+            store: Store { files: caller.files(), path, is_one_file, metadata, current: None, written: Vec::new() },
         })
     }
 
@@ -152,7 +163,7 @@ impl Upload {
         }
     }
 
-    fn finish(mut self) -> Result<Vec<Value>> {
+    fn finish(mut self) -> Result<Store> {
         if let Some(gzip) = self.gzip.take() {
             self.feed_plain(&gzip.finish().map_err(bad_gzip)?)?;
         }
@@ -160,7 +171,7 @@ impl Upload {
             Some(form) => form.finish()?,
             None => self.store.take(Piece::End)?,
         }
-        Ok(self.store.written)
+        Ok(self.store)
     }
 }
 
@@ -180,7 +191,7 @@ impl Store {
                 if path.as_os_str().len() > MAX_PATH {
                     return Err(Failure::new(StatusCode::BAD_GATEWAY, "the guest answered with an impossible path"));
                 }
-                self.written.push(json!({ "name": name_of(&path), "path": path.to_string_lossy(), "type": "file" }));
+                self.written.push(path);
                 return Ok(());
             }
         }
@@ -198,7 +209,18 @@ impl Store {
         if self.written.len() == MAX_FILES {
             return Err(Failure::invalid(format!("the request has over {MAX_FILES} files; divide it")));
         }
-        self.files.create(self.path.take().or(name).ok_or_else(no_path)?).map_err(failure)
+        let path = self.path.take().or(name).ok_or_else(no_path)?;
+        self.files.create_with_metadata(path, &self.metadata).map_err(failure)
+    }
+
+    fn describe(&self) -> Vec<Written<'_>> {
+        let describe = |path: &PathBuf| Written {
+            name: name_of(path),
+            path: path.to_string_lossy().into(),
+            r#type: "file",
+            metadata: &self.metadata,
+        };
+        self.written.iter().map(describe).collect()
     }
 }
 

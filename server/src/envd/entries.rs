@@ -1,6 +1,6 @@
 //! The file system service, but for [watching](super::watch).
 
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use chrono::{DateTime, SecondsFormat};
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Caller;
+use super::metadata::Metadata;
 use crate::http::{Failure, Result};
 
 /// The end of the year 9999, after which the SDKs cannot read a time.
@@ -49,6 +50,8 @@ pub struct EntryInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     symlink_target: Option<String>,
     is_symlink: bool,
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    metadata: Metadata,
 }
 
 pub async fn stat(caller: Caller, At { path, .. }: At) -> Result<Value> {
@@ -95,7 +98,8 @@ pub fn name_of(path: &Path) -> String {
 
 impl From<FileInfo> for EntryInfo {
     fn from(info: FileInfo) -> Self {
-        let is_symlink = info.link_target.is_some();
+        let target = info.resolved_target.or_else(|| Some(absolute_target(&info.path, &info.link_target?)));
+        let is_symlink = target.is_some();
         // The SDKs leave an entry of any other type out of their listings.
         let (kind, letter) = match info.kind {
             FileKind::Folder => ("FILE_TYPE_DIRECTORY", 'd'),
@@ -112,10 +116,23 @@ impl From<FileInfo> for EntryInfo {
             owner: info.owner,
             group: info.group,
             modified_time: timestamp(info.modified),
-            symlink_target: info.link_target.map(|target| target.to_string_lossy().into()),
+            symlink_target: target.map(|target| target.to_string_lossy().into()),
             is_symlink,
+            metadata: info.metadata,
         }
     }
+}
+
+/// For a symlink that leads nowhere, or that an old agent describes.
+fn absolute_target(link: &Path, target: &Path) -> PathBuf {
+    let mut absolute = PathBuf::new();
+    for component in link.parent().unwrap_or(link).join(target).components() {
+        match component {
+            Component::ParentDir => drop(absolute.pop()),
+            other => absolute.push(other),
+        }
+    }
+    absolute
 }
 
 fn permissions(kind: char, mode: u32) -> String {

@@ -9,6 +9,7 @@ mod connect;
 mod contents;
 mod entries;
 mod input;
+mod metadata;
 pub mod multipart;
 mod process;
 mod stream;

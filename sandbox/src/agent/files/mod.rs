@@ -3,6 +3,7 @@
 mod contents;
 mod watcher;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{Read, Take};
 use std::path::{Path, PathBuf};
@@ -51,6 +52,12 @@ pub struct FileInfo {
     pub modified: SystemTime,
     /// Present if the entry is a symlink.
     pub link_target: Option<PathBuf>,
+    /// The absolute path at which a symlink ends, if that exists. An agent of the first release does not tell.
+    #[doc(hidden)]
+    pub resolved_target: Option<PathBuf>,
+    /// Its extended attributes under `user.e2b.`, without that prefix.
+    #[doc(hidden)]
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// The type of a [`FileInfo`].
@@ -100,6 +107,22 @@ impl Files {
     /// for the new contents twice.
     pub fn create(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
         self.confirmed(path, FileAction::Write).map(FileWriter)
+    }
+
+    /// Like [`create`](Self::create), and `metadata` takes the place of the file's own.
+    #[doc(hidden)]
+    pub fn create_with_metadata(
+        &self,
+        path: impl AsRef<Path>,
+        metadata: &BTreeMap<String, String>,
+    ) -> Result<FileWriter> {
+        let mut connection = self.ask(&path, FileAction::WriteWithMetadata(metadata.clone()))?;
+        match connection.frame()? {
+            Frame::Reply(Reply::Done) => Ok(FileWriter(connection)),
+            // An older agent shows no metadata, so there is none to clear.
+            Frame::Reply(Reply::Failed { kind: Failure::Unsupported, .. }) if metadata.is_empty() => self.create(path),
+            other => Err(connection.error_for(other)),
+        }
     }
 
     /// Creates a folder. One that is there already is an error of the kind `Exists`.
@@ -173,6 +196,8 @@ impl FileInfo {
             group: facts.group,
             modified: modified.unwrap_or(epoch),
             link_target: facts.link_target.as_ref().map(|target| path_from_bytes(target).into()),
+            resolved_target: facts.resolved_target.as_ref().map(|target| path_from_bytes(target).into()),
+            metadata: facts.metadata.unwrap_or_default(),
         }
     }
 }

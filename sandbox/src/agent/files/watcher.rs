@@ -51,5 +51,5 @@ impl AsFd for Watcher {
 
 fn event(reply: Reply) -> Option<FileEvent> {
     let Reply::Changed { name, kind, facts } = reply else { return None };
-    Some(FileEvent { name: path_from_bytes(&name).into(), kind, info: facts.map(FileInfo::new) })
+    Some(FileEvent { name: path_from_bytes(&name).into(), kind, info: facts.map(|facts| FileInfo::new(*facts)) })
 }

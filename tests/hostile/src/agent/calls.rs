@@ -88,6 +88,8 @@ fn facts(input: &mut Input<'_>) -> FileFacts {
         group: text(input),
         modified: Time { seconds, nanoseconds: input.number() },
         link_target: input.one_in(2).then(|| input.bytes(8).to_vec().into()),
+        resolved_target: input.one_in(2).then(|| input.bytes(8).to_vec().into()),
+        metadata: input.one_in(2).then(|| [(text(input), text(input))].into()),
     }
 }
 
