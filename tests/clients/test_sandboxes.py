@@ -131,6 +131,9 @@ def test_snapshots_and_forks_start_as_copies_and_then_differ(sdk, create, reques
     assert saved == [snapshot.snapshot_id]
     assert sdk.delete_snapshot(snapshot.snapshot_id)
     assert not sdk.delete_snapshot(snapshot.snapshot_id)
-    assert restored.commands.run("id -un").stdout == "user\n"
+    script = "echo $(id -un) $E2B_SANDBOX $E2B_SANDBOX_ID $E2B_TEMPLATE_ID"
+    for copy, template in (restored, snapshot.snapshot_id), (forks[0], "base"):
+        expected = f"user true {copy.sandbox_id} {template}\n"
+        assert copy.commands.run(script).stdout == expected
     with pytest.raises(e2b.SandboxException, match=snapshot.snapshot_id):
         create(snapshot.snapshot_id)

@@ -112,6 +112,7 @@ pub async fn handle(request: Request, running: Arc<RunningSandbox>) -> Reply {
     match (request.method().clone(), uri.path()) {
         (Method::GET, "/files") => contents::download(caller, &uri).await.unwrap_or_else(|failure| failure.reply()),
         (Method::POST, "/files") => contents::upload(caller, request).await.unwrap_or_else(|failure| failure.reply()),
+        (Method::GET, "/envs") => http::json(StatusCode::OK, &caller.running.env),
         (Method::POST, "/process.Process/Start") => streaming(request, caller, process::start).await,
         (Method::POST, "/process.Process/Connect") => streaming(request, caller, process::connect).await,
         (Method::POST, "/process.Process/List") => unary(request, caller, process::list).await,

@@ -195,7 +195,12 @@ impl Fleet {
     }
 
     pub(super) fn running(&self, sandbox: Sandbox, record: &Record) -> Arc<RunningSandbox> {
-        let (Defaults { env, user, workdir }, command_timeout) = (record.defaults.clone(), self.ceiling.0.timeout);
+        let (Defaults { mut env, user, workdir }, command_timeout) = (record.defaults.clone(), self.ceiling.0.timeout);
+        // They are in no record, so a fork or a snapshot never has its parent's.
+        let own = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", sandbox.name()), ("E2B_TEMPLATE_ID", &record.template)];
+        for (name, value) in own {
+            env.entry(name.into()).or_insert_with(|| value.into());
+        }
         Arc::new(RunningSandbox { sandbox, env, user, workdir, command_timeout, envd: Default::default() })
     }
 }
