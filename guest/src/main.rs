@@ -22,6 +22,7 @@ mod streams;
 mod table;
 mod transfer;
 mod trust;
+mod usage;
 mod vsock;
 mod watch;
 

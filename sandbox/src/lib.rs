@@ -50,6 +50,8 @@ pub use base::{Error, ErrorKind, Result, format_size, printable, printable_json}
 pub use base::{text_file, units};
 pub use build::BuildOptions;
 pub use cinderbox_protocol::FileEventKind;
+#[doc(hidden)]
+pub use cinderbox_protocol::GuestUsage;
 pub use cinderbox_snapshot::CpuBaseline;
 pub use handle::{Checkpoint, Logs, Sandbox, SandboxInfo, SandboxState, Stats};
 pub use store::Store;

@@ -224,6 +224,7 @@ impl Client {
     /// The sandbox, if it runs or traffic may resume it.
     async fn wake(&self, slot: &Arc<Slot>) -> Result<Option<Arc<RunningSandbox>>> {
         if let Some(running) = slot.running() {
+            running.envd.note_call();
             return Ok(Some(running));
         }
         let (fleet, slot) = (Arc::clone(&self.router.fleet), Arc::clone(slot));

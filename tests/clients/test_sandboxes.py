@@ -107,10 +107,30 @@ def test_a_repeated_create_gives_the_same_sandbox(create):
 
 
 def test_metrics_describe_the_guest(box):
-    [sample] = box.get_metrics()
+    sample = box.get_metrics()[-1]
     assert sample.cpu_count == 1
     assert 0 < sample.mem_used < sample.mem_total <= 512 << 20
     assert sample.disk_used < sample.disk_total <= 4 << 30
+    second = timedelta(seconds=1)
+    assert box.get_metrics(start=sample.timestamp + 3600 * second) == []
+    assert box.get_metrics(end=box.get_info().started_at - second) == []
+    assert len(box.get_metrics(start=sample.timestamp, end=sample.timestamp)) == 1
+    with pytest.raises(e2b.SandboxException, match="after its end"):
+        box.get_metrics(start=sample.timestamp, end=sample.timestamp - second)
+
+
+@pytest.mark.slow
+def test_metrics_have_a_history_that_outlasts_a_pause(create):
+    box = create()
+    script = "head -c 8M /dev/zero >big; sync; timeout 12 sh -c 'while :; do :; done' || :"
+    box.commands.run(script, timeout=0)
+    box.pause()
+    samples = box.get_metrics()
+    assert len(samples) >= 2
+    assert samples == sorted(samples, key=lambda it: it.timestamp)
+    assert max(it.cpu_used_pct for it in samples) > 50
+    assert samples[-1].disk_used >= 8 << 20
+    assert box.connect().get_metrics()[:-1] == samples
 
 
 def test_snapshots_and_forks_start_as_copies_and_then_differ(sdk, create, request):

@@ -20,6 +20,7 @@ mod observation;
 mod reply;
 mod request;
 pub mod tree;
+mod usage;
 
 pub use files::*;
 pub use job::*;
@@ -28,6 +29,7 @@ pub use network::*;
 pub use observation::*;
 pub use reply::*;
 pub use request::*;
+pub use usage::*;
 
 /// The version that this agent speaks.
 pub const VERSION: u32 = 4;

@@ -59,6 +59,8 @@ pub enum Reply {
     /// Just before `Exited`: a host that is about to end the guest should first send [`Request::Drain`].
     #[n(34)]
     Unsent,
+    #[n(74)]
+    Usage(#[n(0)] crate::GuestUsage),
     #[n(64)]
     File(#[n(0)] crate::FileFacts),
     #[n(65)]

@@ -154,6 +154,9 @@ pub enum Request {
         #[n(2)]
         action: crate::FileAction,
     },
+    /// Answered with [`Reply::Usage`].
+    #[n(74)]
+    Usage,
     /// Starts a job, and [follows](crate::JobAction::Follow) it. A missing or relative working folder starts at the
     /// user's home.
     #[n(65)]

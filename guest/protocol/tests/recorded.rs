@@ -215,3 +215,18 @@ fn a_files_metadata_and_resolved_target_are_as_recorded() {
     let new = FileFacts { resolved_target: Some(bytes(b"r")), metadata: Some(metadata.into()), ..old.clone() };
     check("reply-metadata", &[old, new].map(Reply::File));
 }
+
+#[test]
+fn a_guests_usage_is_as_recorded() {
+    check("request-usage", &[Request::Usage]);
+    let usage = cinderbox_protocol::GuestUsage {
+        busy_ticks: 1,
+        idle_ticks: 2,
+        memory_total: 3,
+        memory_available: 4,
+        memory_cached: 5,
+        disk_total: 6,
+        disk_free: 7,
+    };
+    check("reply-usage", &[Reply::Usage(usage)]);
+}

@@ -99,6 +99,7 @@ impl Server {
             Request::SignalJob { id, signal } => self.signal_job(id, signal),
             Request::Jobs => Ok(self.list_jobs()),
             Request::Job { pid, action } => self.act_on_job(pid, action),
+            Request::Usage => crate::usage::measure().map(|usage| Outcome::Reply(Reply::Usage(usage))),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),
             Request::Network => Ok(Outcome::Network(Purpose::Verdicts)),

@@ -18,6 +18,7 @@ mod socket;
 pub mod time_limit;
 mod transfers;
 mod transport;
+pub mod usage;
 
 use cinderbox_protocol::{Granted, Request, Wake};
 

@@ -3,9 +3,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use cinderbox_protocol::GuestUsage;
 use serde::Serialize;
 
 use super::{Sandbox, SandboxState};
+use crate::agent;
+use crate::base::Result;
 use crate::store::entries;
 use crate::types::milliseconds;
 use crate::vm::usage;
@@ -36,6 +39,12 @@ pub struct Stats {
 }
 
 impl Sandbox {
+    /// What it uses by the guest's own word. Nothing, if its agent is too old to tell.
+    #[doc(hidden)]
+    pub fn guest_usage(&self) -> Result<Option<GuestUsage>> {
+        agent::usage::ask(&self.remote.for_calls())
+    }
+
     /// It wakes neither the guest nor a sandbox that has stopped for being idle.
     pub fn stats(&self) -> Stats {
         let (state, status) = self.look();

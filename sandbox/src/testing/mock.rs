@@ -44,6 +44,10 @@ impl MockAgent {
         Files { transport: Arc::new(self), user: None }
     }
 
+    pub fn usage(self) -> Result<Option<cinderbox_protocol::GuestUsage>> {
+        crate::agent::usage::ask(&(Arc::new(self) as Arc<dyn Transport>))
+    }
+
     pub fn job(self) -> Job {
         Job { transport: Arc::new(self), pid: 2 }
     }

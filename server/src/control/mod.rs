@@ -42,6 +42,9 @@ fn route(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Re
             Ok(no_content())
         }
         (_, ["sandboxes", "metrics"]) => Err(unsupported()),
+        ("GET", ["sandboxes", id, "metrics"]) => {
+            Ok(http::json(StatusCode::OK, &usage::samples(&*fleet.slot(id)?, &head.uri)?))
+        }
         (_, ["sandboxes", id, rest @ ..]) => {
             act(fleet, domain, &*fleet.slot(id)?, (method, rest), body)?.ok_or_else(unsupported)
         }
@@ -62,7 +65,6 @@ fn act(fleet: &Fleet, domain: &Domain, slot: &Slot, route: (&str, &[&str]), body
     let done = |result: std::result::Result<(), FleetError>| result.map(|()| no_content());
     let reply = match route {
         ("GET", []) => http::json(StatusCode::OK, &views::details(&fleet.inspect(slot)?, domain)),
-        ("GET", ["metrics"]) => http::json(StatusCode::OK, &usage::samples(slot)?),
         ("DELETE", []) => done(fleet.kill(slot))?,
         ("POST", ["timeout"]) => done(fleet.set_timeout(slot, parse::<Timeout>(body)?.timeout, true))?,
         ("POST", ["refreshes"]) => {

@@ -16,6 +16,7 @@ mod stream;
 mod watch;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use base64::Engine;
@@ -45,6 +46,18 @@ pub struct State {
     code_calls: Lane<8>,
     executions: Lane<32>,
     watchers: Mutex<HashMap<String, Arc<watch::Polled>>>,
+    last_call: AtomicI64,
+}
+
+impl State {
+    /// When a client last called, in milliseconds since 1970.
+    pub fn last_call(&self) -> i64 {
+        self.last_call.load(Ordering::Relaxed)
+    }
+
+    pub fn note_call(&self) {
+        self.last_call.store(crate::log::now(), Ordering::Relaxed);
+    }
 }
 
 /// Lets `N` things happen at once.

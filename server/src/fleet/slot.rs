@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::capacity::Lease;
 use super::records::Record;
+use super::samples::History;
 use crate::lock;
 use crate::running::RunningSandbox;
 
@@ -19,6 +20,7 @@ pub struct Slot {
     state: Mutex<(Arc<Record>, Option<Arc<RunningSandbox>>)>,
     /// Whether a thread is seeing to its deadline.
     pub(super) is_tended: AtomicBool,
+    pub(super) history: History,
 }
 
 /// A slot at one moment.
@@ -45,6 +47,7 @@ impl Slot {
             turn,
             state: Mutex::new((record.into(), running)),
             is_tended: AtomicBool::new(false),
+            history: History::default(),
         })
     }
 

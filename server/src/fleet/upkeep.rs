@@ -56,6 +56,7 @@ impl Fleet {
         for tick in (0..TICKS_PER_FULL_ROLL_CALL).cycle() {
             std::thread::sleep(TICK);
             for slot in self.slots() {
+                self.sample_if_due(&slot);
                 let is_called = tick == 0 || tick % TICKS_PER_ROLL_CALL == 0 && slot.running().is_some();
                 // Each gets a thread, because a pause may take seconds.
                 if (is_due(&slot) || is_called && self.has_changed(&slot))

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::Time;
-use cinderbox_protocol::{FileEventKind, FileFacts, Reply};
+use cinderbox_protocol::{FileEventKind, FileFacts, GuestUsage, Reply};
 use cinderbox_sandbox::testing::mock::MockAgent;
 use cinderbox_sandbox::{Error, JobEvent, Result};
 
@@ -12,7 +12,7 @@ use super::{add_mostly, add_raw, check_message, converse, exit, frames, text};
 use crate::input::Input;
 
 pub fn call(input: &mut Input<'_>) {
-    let (call, mut stream) = (input.below(7), Vec::new());
+    let (call, mut stream) = (input.below(8), Vec::new());
     match call {
         0 => add_mostly(
             &Reply::Job { pid: input.number(), label: text(input), id: Some(input.number()) },
@@ -20,6 +20,7 @@ pub fn call(input: &mut Input<'_>) {
             &mut stream,
         ),
         1..=3 => add_mostly(&Reply::Done, input, &mut stream),
+        7 => add_mostly(&Reply::Usage(usage(input)), input, &mut stream),
         _ => {}
     }
     add_mostly_items(call, input, &mut stream);
@@ -42,7 +43,8 @@ pub fn call(input: &mut Input<'_>) {
         }
         4 => agent.jobs().map(drop),
         5 => agent.files().list("f", 1).map(drop),
-        _ => agent.files().info("f").map(drop),
+        6 => agent.files().info("f").map(drop),
+        _ => agent.usage().map(drop),
     });
     if let Err(error) = outcome {
         check_message(&error.to_string());
@@ -57,7 +59,7 @@ fn add_mostly_items(call: usize, input: &mut Input<'_>, stream: &mut Vec<u8>) {
             0 => add_raw(input.pick(&[Kind::Stdout, Kind::Stderr]), input, stream),
             1 => add_raw(Kind::Contents, input, stream),
             2 => {
-                let (name, facts) = (input.bytes(8).to_vec().into(), Some(facts(input)));
+                let (name, facts) = (input.bytes(8).to_vec().into(), Some(facts(input).into()));
                 add_mostly(&Reply::Changed { name, kind: FileEventKind::Written, facts }, input, stream);
             }
             4 => add_mostly(
@@ -91,6 +93,17 @@ fn facts(input: &mut Input<'_>) -> FileFacts {
         resolved_target: input.one_in(2).then(|| input.bytes(8).to_vec().into()),
         metadata: input.one_in(2).then(|| [(text(input), text(input))].into()),
     }
+}
+
+/// By way of the text that the host reads from a guest with an old agent.
+fn usage(input: &mut Input<'_>) -> GuestUsage {
+    let mut text = Vec::new();
+    for (label, count) in [("cpu ", 8), ("MemTotal:", 1), ("MemAvailable:", 1), ("Cached:", 1), ("disk ", 3)] {
+        let numbers: String = (0..count).map(|_| format!(" {}", input.number::<u64>())).collect();
+        text.extend(format!("{label}{numbers}\n").bytes());
+    }
+    input.damage(&mut text);
+    GuestUsage::parse(&String::from_utf8_lossy(&text)).unwrap_or_default()
 }
 
 fn inner(error: io::Error) -> Error {
