@@ -161,8 +161,7 @@ impl Client {
         self.check(header(&request, ACCESS_TOKEN), &slot.token, "X-Access-Token is not this sandbox's token")?;
         let running = self.wake(&slot).await?.ok_or_else(|| gone(id))?;
         match request.uri().path() {
-            "/health" if running.sandbox.is_running() => Ok(http::no_content()),
-            "/health" => Err(gone(id)),
+            "/health" => envd::health::check(&running).await,
             path if envd::owns(path) => Ok(envd::handle(request, running).await),
             path => Err(Failure::unsupported(path)),
         }

@@ -25,7 +25,7 @@ def test_a_sandbox_has_the_sdks_defaults_and_ends_when_killed(sdk, create):
     assert box.kill()
     assert not box.is_running()
     assert not box.kill()
-    with pytest.raises(e2b.SandboxException):
+    with pytest.raises(e2b.SandboxNotRunningException):
         running.wait()
     with pytest.raises(e2b.SandboxNotRunningException):
         box.commands.run("true")
@@ -122,7 +122,9 @@ def test_metrics_describe_the_guest(box):
 @pytest.mark.slow
 def test_metrics_have_a_history_that_outlasts_a_pause(create):
     box = create()
-    script = "head -c 8M /dev/zero >big; sync; timeout 12 sh -c 'while :; do :; done' || :"
+    script = (
+        "head -c 8M /dev/zero >big; sync; timeout 12 sh -c 'while :; do :; done' || :"
+    )
     box.commands.run(script, timeout=0)
     box.pause()
     samples = box.get_metrics()

@@ -23,7 +23,7 @@ const MAX_FILES: usize = 10_000;
 const MAX_PATH: usize = 4096;
 const RAW_TYPE: &str = "application/octet-stream";
 
-pub async fn download(caller: Caller, uri: &Uri) -> Result<Reply> {
+pub async fn download(caller: &Caller, uri: &Uri) -> Result<Reply> {
     let path = http::query(uri, "path").ok_or_else(no_path)?;
     let (files, place) = (caller.files(), caller.state().transfers.enter().await);
     let begin = move || {
@@ -66,8 +66,8 @@ impl Download {
     }
 }
 
-pub async fn upload(caller: Caller, request: Request) -> Result<Reply> {
-    let upload = Upload::new(&caller, &request);
+pub async fn upload(caller: &Caller, request: Request) -> Result<Reply> {
+    let upload = Upload::new(caller, &request);
     let mut body = request.into_body();
     let outcome = async { receive(upload?, caller.state().transfers.enter().await, &mut body).await }.await;
     if outcome.as_ref().is_err_and(|failure| failure.status != StatusCode::REQUEST_TIMEOUT) {

@@ -8,6 +8,7 @@ mod code_events;
 mod connect;
 mod contents;
 mod entries;
+pub mod health;
 mod input;
 mod metadata;
 pub mod multipart;
@@ -45,6 +46,8 @@ pub struct State {
     watches: Lane<32>,
     code_calls: Lane<8>,
     executions: Lane<32>,
+    health_checks: Lane<4>,
+    pub pausing: health::Pausing,
     watchers: Mutex<HashMap<String, Arc<watch::Polled>>>,
     last_call: AtomicI64,
 }
@@ -123,8 +126,8 @@ pub async fn handle(request: Request, running: Arc<RunningSandbox>) -> Reply {
     };
     let (caller, uri) = (Caller { running, named_user }, request.uri().clone());
     match (request.method().clone(), uri.path()) {
-        (Method::GET, "/files") => contents::download(caller, &uri).await.unwrap_or_else(|failure| failure.reply()),
-        (Method::POST, "/files") => contents::upload(caller, request).await.unwrap_or_else(|failure| failure.reply()),
+        (Method::GET, "/files") => conclude(&caller, contents::download(&caller, &uri).await).await,
+        (Method::POST, "/files") => conclude(&caller, contents::upload(&caller, request).await).await,
         (Method::GET, "/envs") => http::json(StatusCode::OK, &caller.running.env),
         (Method::POST, "/process.Process/Start") => streaming(request, caller, process::start).await,
         (Method::POST, "/process.Process/Connect") => streaming(request, caller, process::connect).await,
@@ -144,6 +147,13 @@ pub async fn handle(request: Request, running: Arc<RunningSandbox>) -> Reply {
         (Method::POST, "/filesystem.Filesystem/GetWatcherEvents") => unary(request, caller, watch::poll).await,
         (Method::POST, "/filesystem.Filesystem/RemoveWatcher") => unary(request, caller, watch::remove).await,
         (method, path) => Failure::unsupported(format_args!("{method} {path}")).connect_reply(),
+    }
+}
+
+async fn conclude(caller: &Caller, transfer: Result<Reply>) -> Reply {
+    match transfer {
+        Ok(reply) => reply,
+        Err(failure) => health::explain(&caller.running, failure).await.reply(),
     }
 }
 

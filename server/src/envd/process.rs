@@ -14,9 +14,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::Caller;
 use super::connect::Timing;
+use super::health::Pausing;
 use super::stream::{self, Next, Source};
-use super::{Caller, failure};
 use crate::http::{Body, Failure, Result, blocking};
 use crate::log;
 
@@ -193,6 +194,7 @@ impl Pty {
 
 struct Output {
     sandbox: Sandbox,
+    pausing: Pausing,
     follower: Follower,
     has_terminal: bool,
     started_at: SystemTime,
@@ -203,11 +205,8 @@ fn follow(caller: &Caller, follower: Follower, timing: Timing) -> Result<Body> {
     let Label { has_terminal, started_at, .. } = Label::decode(follower.label());
     let started_at = started_at.and_then(|time| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(time)));
     let started_at = started_at.unwrap_or_else(SystemTime::now);
-    stream::events(
-        &first,
-        Output { sandbox: caller.running.sandbox.clone(), follower, has_terminal, started_at },
-        timing,
-    )
+    let (sandbox, pausing) = (caller.running.sandbox.clone(), caller.state().pausing.clone());
+    stream::events(&first, Output { sandbox, pausing, follower, has_terminal, started_at }, timing)
 }
 
 impl Source for Output {
@@ -217,7 +216,7 @@ impl Source for Output {
 
     fn next(&mut self) -> Result<Next> {
         let data = |name: &str, bytes| json!({ "event": { "data": { name: BASE64_STANDARD.encode(bytes) } } });
-        Ok(match self.follower.try_next().map_err(failure)? {
+        Ok(match self.follower.try_next().map_err(|error| self.pausing.explain(error))? {
             Some(JobEvent::Stdout(bytes)) if self.has_terminal => Next::Message(data("pty", bytes)),
             Some(JobEvent::Stdout(bytes)) => Next::Message(data("stdout", bytes)),
             Some(JobEvent::Stderr(bytes)) => Next::Message(data("stderr", bytes)),

@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::Caller;
 use super::connect::Timing;
 use super::entries::EntryInfo;
+use super::health::Pausing;
 use super::stream::{self, Next, Source};
-use super::{Caller, failure};
 use crate::http::{Body, Failure, Result};
 use crate::lock;
 
@@ -48,6 +49,7 @@ struct Event {
 
 pub struct Watch {
     watcher: Watcher,
+    pausing: Pausing,
     include_entry: bool,
     _place: OwnedSemaphorePermit,
 }
@@ -89,7 +91,7 @@ impl Watch {
     async fn begin(caller: &Caller, WatchDir { path, recursive, include_entry }: WatchDir) -> Result<Self> {
         let (files, place) = (caller.files(), caller.state().watches.try_enter("watchers")?);
         let watcher = caller.state().calls.run(move || files.watch(path, recursive)).await?;
-        Ok(Self { watcher, include_entry, _place: place })
+        Ok(Self { watcher, pausing: caller.state().pausing.clone(), include_entry, _place: place })
     }
 
     fn describe(&self, event: FileEvent) -> Event {
@@ -112,7 +114,7 @@ impl Source for Watch {
     }
 
     fn next(&mut self) -> Result<Next> {
-        let event = self.watcher.try_next().map_err(failure)?;
+        let event = self.watcher.try_next().map_err(|error| self.pausing.explain(error))?;
         Ok(event.map_or(Next::Nothing, |event| Next::Message(json!({ "filesystem": self.describe(event) }))))
     }
 

@@ -29,7 +29,9 @@ impl Fleet {
         let record = slot.record();
         // Work that was accepted after the save would be lost.
         slot.set(Arc::clone(&record), None);
+        running.envd.pausing.set(true);
         if let Err(error) = self.stop_sandbox(&running.sandbox, &record) {
+            running.envd.pausing.set(false);
             let _ = self.commit(&running.sandbox, &record);
             slot.set(record, Some(running));
             return Err(error.into());
