@@ -19,6 +19,7 @@ mod memory;
 mod network;
 mod server;
 mod streams;
+mod sudo;
 mod table;
 mod transfer;
 mod trust;

@@ -239,6 +239,9 @@ pub struct Wake {
     pub max_processes: Option<u32>,
     #[n(4)]
     pub network: Option<crate::Granted>,
+    /// Whether `user` may use sudo without a password. `None` takes an earlier grant back. From version 4.
+    #[n(5)]
+    pub sudo: Option<bool>,
 }
 
 /// A process to start.

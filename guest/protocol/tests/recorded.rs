@@ -40,6 +40,10 @@ fn bytes(bytes: &[u8]) -> Bytes {
     bytes.to_vec().into()
 }
 
+fn bare_wake() -> Wake {
+    Wake { time_ns: 1, entropy: bytes(b""), hostname: String::new(), max_processes: None, network: None, sudo: None }
+}
+
 #[test]
 fn requests_are_as_recorded() {
     let size = TerminalSize { rows: 24, columns: 300 };
@@ -49,6 +53,7 @@ fn requests_are_as_recorded() {
         hostname: "box".into(),
         max_processes: None,
         network: None,
+        sudo: None,
     };
     let start = Start {
         argv: vec![bytes(b"ls"), bytes(b"\xff")],
@@ -123,7 +128,7 @@ fn the_headers_of_raw_frames_are_as_recorded() {
 fn the_messages_for_the_network_and_workspaces_are_as_recorded() {
     let network = Some(Granted { ca_pem: Some(bytes(b"A")) });
     let requests = [
-        Request::Wake(Wake { time_ns: 1, entropy: bytes(b""), hostname: String::new(), max_processes: None, network }),
+        Request::Wake(Wake { network, ..bare_wake() }),
         Request::Network,
         Request::Allow { id: 1 },
         Request::Refuse { id: 2, notice: Some(3) },
@@ -229,4 +234,9 @@ fn a_guests_usage_is_as_recorded() {
         disk_free: 7,
     };
     check("reply-usage", &[Reply::Usage(usage)]);
+}
+
+#[test]
+fn the_grant_of_sudo_is_as_recorded() {
+    check("request-sudo", &[Request::Wake(Wake { sudo: Some(true), ..bare_wake() })]);
 }

@@ -28,6 +28,7 @@ use crate::identity::Identity;
 use crate::launch::Launcher;
 use crate::memory::Reporter;
 use crate::network::Network;
+use crate::sudo::Sudo;
 use crate::table::Table;
 use crate::trust::Trust;
 use children::Children;
@@ -51,6 +52,7 @@ pub struct Server {
     /// A kernel of the user's may lack what it takes.
     network: Result<Network>,
     trust: Trust,
+    sudo: Sudo,
     reporter: Reporter,
     clients: Table<Client>,
     last_client_id: u64,
@@ -102,6 +104,7 @@ impl Server {
         Ok(Self {
             network: Network::new(&poller),
             trust: Trust::default(),
+            sudo: Sudo::default(),
             reporter: Reporter::open(),
             poller,
             listener,

@@ -10,7 +10,7 @@ use super::network::Purpose;
 use super::{Role, Server, Task};
 use crate::cgroup::Watch;
 use crate::command::Command;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::network::Network;
 use crate::transfer::{Transfer, TransferKind};
 use crate::watch::{self, Limits};
@@ -236,6 +236,7 @@ impl Server {
         self.identity.assume(wake)?;
         self.workload.limit_processes(wake.max_processes)?;
         self.wake_network(wake.network.as_ref())?;
+        self.sudo.set(wake.sudo == Some(true)).or_cannot("take sudo away from user")?;
         self.workload.set_frozen(false)?;
         Ok(Outcome::Reply(Reply::Awake { version: VERSION }))
     }

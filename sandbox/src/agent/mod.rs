@@ -35,14 +35,16 @@ pub use self::socket::TimedSocket;
 pub use self::transfers::{Inputs, Outputs};
 pub use self::transport::{Dialler, Transport, describe_symptom, unexpected};
 use crate::base::{now, random};
+use crate::types::Limits;
 
 /// The request that gives a guest the time, fresh randomness, its name, its limit and its grants.
-pub fn wake_request(hostname: &str, max_processes: Option<u32>, network: Option<Granted>) -> Request {
+pub fn wake_request(hostname: &str, limits: &Limits, network: Option<Granted>) -> Request {
     Request::Wake(Wake {
         time_ns: now().as_nanos().try_into().unwrap_or(u64::MAX),
         entropy: random::<32>().to_vec().into(),
         hostname: hostname.into(),
-        max_processes,
+        max_processes: limits.pids,
         network,
+        sudo: limits.sudo,
     })
 }

@@ -134,6 +134,12 @@ impl Sandbox {
         self.record.terms.labels.clone().unwrap_or_default()
     }
 
+    /// Whether it was started with [`Options::sudo`](crate::Options::sudo).
+    #[doc(hidden)]
+    pub fn has_sudo(&self) -> bool {
+        self.record.terms.limits.sudo == Some(true)
+    }
+
     pub(super) fn look(&self) -> (SandboxState, Status) {
         let (record, status) = (&self.record, self.remote.status());
         if let Some(stopped) = self.remote.stopped() {

@@ -16,7 +16,7 @@ use crate::base::{Context, Error, ErrorKind, Result, Tail, format_size, random_n
 use crate::network::egress::Ca;
 use crate::store::staging::Staging;
 use crate::store::{Store, embedded};
-use crate::types::Ending;
+use crate::types::{Ending, Limits};
 
 /// A layer may take this many times as long as one answer, and once more for each GiB that it could have.
 const TIMEOUTS: u32 = 20;
@@ -66,8 +66,8 @@ impl<'a> LayerTool<'a> {
         let words =
             [self.program.as_os_str(), OsStr::new(action)].into_iter().chain(arguments.iter().map(|word| &**word));
         let start = Start { argv: words.map(to_bytes).collect(), ..Start::default() };
-        // Without a grant, the agent takes the CA out of the guest's files.
-        let wake = Some(wake_request(HOSTNAME, None, None));
+        // Without a grant, the agent takes the CA and the rule for sudo out of the guest's files.
+        let wake = Some(wake_request(HOSTNAME, &Limits::default(), None));
         let process = Process::start(self.instance.clone(), self.instance.connect()?, wake, start, Some(timeout))?;
         let (mut output, mut complaint) = (Bounded { output, left: limit, failure: None }, Tail::default());
         let report = process.wait(&mut output, &mut complaint);

@@ -167,7 +167,7 @@ impl Instance {
     }
 
     fn wake_request(&self) -> Request {
-        wake_request(&self.hostname, self.vm.monitor.limits().pids, self.gateway.granted().or(self.trust.clone()))
+        wake_request(&self.hostname, &self.vm.monitor.limits(), self.gateway.granted().or(self.trust.clone()))
     }
 }
 

@@ -66,6 +66,10 @@ impl<'a> Template<'a> {
         if let Some(Command { user, workdir, .. }) = &options.interpreter {
             (user, workdir, interpreter::SOURCES).hash(&mut hasher);
         }
+        // Writing the rule for sudo would be a start's first write to its disk.
+        if options.sudo {
+            "sudo".hash(&mut hasher);
+        }
         let Shape { cpus, memory, disk } = shape;
         let name = format!("templates/{cpus}-{}-{}-{:016x}-{generation}", memory >> 20, disk >> 20, hasher.finish());
         Ok(Self { store, options, shape, folder: image_folder.join(name), image_folder, ca, disks })

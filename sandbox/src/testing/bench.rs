@@ -15,7 +15,7 @@ use crate::instance::{HOSTNAME, template};
 pub use crate::store::embedded::INITRAMFS;
 use crate::store::staging::Staging;
 use crate::store::{Store, create_folder, entries, image, installed};
-use crate::types::{Command, DEFAULT_IMAGE, Options};
+use crate::types::{Command, DEFAULT_IMAGE, Limits, Options};
 use crate::vm;
 use crate::vm::host;
 pub use crate::vm::host::Platform;
@@ -75,7 +75,7 @@ impl BenchStore {
 
     /// Starts `command` over a `socket` that leads to the agent, with the same code as `run` and `exec`.
     pub fn start(&self, socket: UnixStream, wake: bool, command: &Command) -> Result<Process> {
-        let wake = wake.then(|| wake_request(HOSTNAME, None, None));
+        let wake = wake.then(|| wake_request(HOSTNAME, &Limits::default(), None));
         let connection = Connection::new(socket, Arc::new(Foreign));
         Process::start(Arc::new(Foreign), connection, wake, command.request(&self.info, &[])?, None)
     }

@@ -48,6 +48,9 @@ pub struct Options {
     pub cpu_time: Option<Duration>,
     /// What the sandbox may reach; nothing if unset.
     pub grants: Grants,
+    /// Let the account `user` use sudo without a password. No snapshot or image keeps this right.
+    #[doc(hidden)]
+    pub sudo: bool,
     /// Refuse to start unless the host allows every layer of the monitor's jail.
     pub strict_jail: bool,
     /// Append the sandbox's audit log to this file, as JSON Lines. Forks inherit it.
@@ -130,6 +133,9 @@ pub(crate) struct Limits {
     /// How long the guest's writes wait for room on the host's disk before the sandbox ends.
     #[n(4)]
     pub wait_for_space: Duration,
+    /// Whether `user` may use sudo.
+    #[n(5)]
+    pub sudo: Option<bool>,
     /// The part of `cpu_time` that was used before the sandbox was last stopped.
     #[cbor(skip)]
     pub cpu_spent: Duration,
@@ -199,7 +205,8 @@ impl Options {
 
     pub(crate) fn limits(&self) -> Limits {
         let timeout = self.start_timeout.unwrap_or(Duration::from_secs(30));
-        Limits { timeout, pids: self.pids, cpu_time: self.cpu_time, strict_jail: self.strict_jail, ..Limits::default() }
+        let Self { pids, cpu_time, strict_jail, .. } = *self;
+        Limits { timeout, pids, cpu_time, strict_jail, sudo: self.sudo.then_some(true), ..Limits::default() }
     }
 
     /// Refuses what would change the machine of the snapshot `name`.

@@ -94,7 +94,7 @@ impl Fleet {
         if info.state == SandboxState::Stopped {
             return self.adopt_stopped(slot, turn, sandbox);
         }
-        if is_allowed && holds_only_secrets_of(&info, &grants) {
+        if is_allowed && holds_only_secrets_of(&info, &grants) && (self.ceiling.0.sudo || !sandbox.has_sudo()) {
             self.commit(sandbox, &record)?;
             // The supervisor took the deadline, so it is not saving. A pause or a resume was cut short.
             return Ok(self.remove_snapshot(&record.pause_snapshot)?);

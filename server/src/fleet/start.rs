@@ -160,7 +160,7 @@ impl Fleet {
     pub(super) fn options_with(&self, grants: Grants) -> Options {
         let mut options = self.options.clone();
         (options.pids, options.cpu_time) = (self.ceiling.0.pids, self.ceiling.0.cpu_time);
-        (options.grants, options.no_pull) = (grants, true);
+        (options.grants, options.sudo, options.no_pull) = (grants, self.ceiling.0.sudo, true);
         options
     }
 
