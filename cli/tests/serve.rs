@@ -114,7 +114,7 @@ fn requests_that_cannot_be_met_say_why() {
         (json!({ "cpuCount": 3 }), 400, "at most 2 vCPUs"),
         (json!({ "secure": true, "mcp": null, "volumeMounts": [] }), 429, "256M of memory"),
         (json!({ "volumeMounts": [{}] }), 501, "volumeMounts is not supported"),
-        (json!({ "autoPauseMemory": false }), 501, "not supported"),
+        (json!({ "autoPause": true, "autoPauseMemory": false, "autoResume": { "enabled": true } }), 400, "autoResume"),
         (json!({ "network": { "denyOut": ["127.0.0.2"] } }), 501, "not supported"),
         (json!({ "network": { "dnsServers": ["127.0.0.2"] } }), 501, "not supported"),
         (json!({ "network": { "maskRequestHost": "a\r\nb: c" } }), 400, "maskRequestHost must be a host"),

@@ -63,6 +63,12 @@ impl Workload {
         Watch::new(&self.folder, poller, Source::AwaitedCgroup)
     }
 
+    /// Sends `SIGKILL` to all, which ends frozen ones too.
+    pub fn kill(&self, poller: &Poller) -> Result<Watch> {
+        write(&self.folder, c"cgroup.kill", "1")?;
+        self.watch(poller)
+    }
+
     /// How many user processes the kernel has killed for want of memory.
     pub fn oom_kills(&self) -> u64 {
         read_counter(&self.memory_events, b"oom_kill ").unwrap_or(0)

@@ -103,7 +103,7 @@ impl From<FleetError> for Failure {
             FleetError::NotFound(_) => StatusCode::NOT_FOUND,
             FleetError::Conflict(_) => StatusCode::CONFLICT,
             FleetError::Full(_) => StatusCode::TOO_MANY_REQUESTS,
-            FleetError::Stopping => StatusCode::SERVICE_UNAVAILABLE,
+            FleetError::Stopping | FleetError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
             FleetError::Unsupported(feature) => return Self::unsupported(feature),
             FleetError::Library(error) if error.kind() == ErrorKind::Stopped => {
                 return Self::of_library(StatusCode::CONFLICT, error);

@@ -60,6 +60,11 @@ impl Contents {
         file
     }
 
+    /// The disk alone. The layers still hold the memory, until these contents are [flattened](Self::flatten).
+    pub fn without_memory(&self) -> Self {
+        Self { memory: Table::default(), ..self.clone() }
+    }
+
     /// Reads every layer, and compares it with its checksum.
     pub fn verify(&self) -> Result<()> {
         for (layer, file) in &self.layers {

@@ -27,6 +27,7 @@ pub struct Manifest {
     #[n(3)]
     pub disk: Table,
     /// An encoded [`Machine`](crate::machine::Machine). Only the jailed monitor looks inside.
+    /// It is empty if only the disk was kept.
     #[n(4)]
     pub machine: ByteVec,
     #[n(5)]
@@ -144,6 +145,11 @@ impl Manifest {
     /// A snapshot keeps its format when it is exported or pushed, so that the release that saved it can read it.
     pub fn format(&self) -> u32 {
         if self.architecture.is_some() { FORMAT_VERSION } else { 1 }
+    }
+
+    /// Otherwise a start boots a new guest on its disk.
+    pub fn has_memory(&self) -> bool {
+        !self.machine.is_empty()
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

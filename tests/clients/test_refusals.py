@@ -60,14 +60,6 @@ def test_options_that_are_not_covered_say_so(sdk, options):
         sdk.create(**options)
 
 
-def test_calls_that_are_not_covered_say_so(box):
-    with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
-        box.create_snapshot(mode="filesystem")
-    with pytest.raises(e2b.SandboxException, match=NOT_SUPPORTED):
-        box.pause(mode="filesystem")
-    assert box.is_running()
-
-
 def test_services_that_are_not_covered_say_so(server):
     with pytest.raises(e2b.VolumeException, match=NOT_SUPPORTED):
         Volume.create("volume")

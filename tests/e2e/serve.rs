@@ -286,6 +286,40 @@ fn the_operators_secret_goes_only_with_its_host() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
+fn user_has_sudo_only_while_the_policy_says_so() {
+    let (served, scratch) = (Served::new(), Scratch::new());
+    let generous = ["--policy", &scratch.file("policy", "sudo = true"), "--pool", "base=1"];
+    let has_sudo = |server: &Server, sandbox: &Access| server.sh(sandbox, "sudo -n id -un || :") == "root\n";
+    let mut server = served.serve(&generous);
+    let [running, paused, rebooted] = [(); 3].map(|()| server.create(json!({})));
+    assert!(has_sudo(&server, &running) && has_sudo(&server, &paused));
+    let fork = &server.on(&running, "POST {}/fork", json!({})).expect(201)[0]["sandbox"];
+    let [id, token] = ["sandboxID", "envdAccessToken"].map(|field| fork[field].as_str().unwrap().to_owned());
+    assert!(has_sudo(&server, &Access(id, token)));
+    server.on(&running, "POST {}/snapshots", json!({ "name": "saved" })).expect(201);
+    server.on(&paused, "POST {}/pause", Value::Null).expect(204);
+    server.on(&rebooted, "POST {}/pause", json!({ "memory": false })).expect(204);
+
+    server.end(Signal::TERM);
+    let mut server = served.serve(&[]);
+    assert_eq!(state(&server, &running), "paused");
+    for sandbox in [&running, &paused, &rebooted] {
+        server.on(sandbox, "POST {}/connect", json!({})).expect(201);
+        assert!(!has_sudo(&server, sandbox));
+    }
+    for template in ["base", "saved"] {
+        assert!(!has_sudo(&server, &server.create(json!({ "templateID": template }))), "{template}");
+    }
+    server.on(&paused, "POST {}/pause", Value::Null).expect(204);
+
+    server.end(Signal::TERM);
+    let server = served.serve(&generous[..2]);
+    server.on(&paused, "POST {}/connect", json!({})).expect(201);
+    assert!(has_sudo(&server, &paused));
+}
+
+#[test]
 fn clients_that_stall_and_vanish_leave_nothing_in_the_server() {
     let served = Served::new();
     let server = served.serve(&[]);

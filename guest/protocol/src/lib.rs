@@ -50,6 +50,8 @@ pub const NETWORK_PORT: u32 = 1026;
 
 /// As a variable on the kernel's command line, it has the agent show the files of a used disk, and change none.
 pub const RECOVERY_VARIABLE: &str = "CINDERBOX_RECOVERY";
+/// Likewise, but the disk is that of a guest that was [shut down](Request::ShutDown), and this one goes on with it.
+pub const REBOOT_VARIABLE: &str = "CINDERBOX_REBOOT";
 
 /// The datagram socket at which the code interpreter takes connections, in the folder that has its files.
 pub const INTERPRETER_SOCKET: &str = "/dev/cinderbox-code/socket";

@@ -157,6 +157,10 @@ pub enum Request {
     /// Answered with [`Reply::Usage`].
     #[n(74)]
     Usage,
+    /// Kills all user processes, takes the host's grants out of the files, and writes everything to the disk, on which
+    /// another guest can then boot. It may come before `Wake`. Answered with [`Reply::Done`].
+    #[n(75)]
+    ShutDown,
     /// Starts a job, and [follows](crate::JobAction::Follow) it. A missing or relative working folder starts at the
     /// user's home.
     #[n(65)]

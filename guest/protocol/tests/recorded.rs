@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use cinderbox_protocol::frame::{self, Kind};
 use cinderbox_protocol::tree::{Entry, Item, Time};
 use cinderbox_protocol::{
-    Bytes, Exit, Failure, FileAction, FileFacts, Granted, JobEnd, JobFacts, Mount, Question, RecordType, Reply, Request, Start,
-    Status, TerminalSize, Wake,
+    Bytes, Exit, Failure, FileAction, FileFacts, Granted, JobEnd, JobFacts, Mount, Question, RecordType, Reply,
+    Request, Start, Status, TerminalSize, Wake,
 };
 use minicbor::{Decode, Encode};
 
@@ -239,4 +239,9 @@ fn a_guests_usage_is_as_recorded() {
 #[test]
 fn the_grant_of_sudo_is_as_recorded() {
     check("request-sudo", &[Request::Wake(Wake { sudo: Some(true), ..bare_wake() })]);
+}
+
+#[test]
+fn shutting_down_is_as_recorded() {
+    check("request-shut-down", &[Request::ShutDown]);
 }

@@ -28,7 +28,7 @@ pub fn enter_root() -> Result<()> {
     mount(IMAGE_DISK, "erofs", c"/image", MountFlags::RDONLY, c"")?;
     match std::env::var_os(cinderbox_protocol::RECOVERY_VARIABLE) {
         Some(_) => merge_used_disk()?,
-        None => merge_blank_disk()?,
+        None => merge_scratch_disk(std::env::var_os(cinderbox_protocol::REBOOT_VARIABLE).is_none())?,
     }
     // After a chroot alone, the kernel would refuse to create user namespaces.
     rustix::process::chdir(c"/merged")
@@ -37,8 +37,10 @@ pub fn enter_root() -> Result<()> {
         .or_cannot("switch to the new root")
 }
 
-fn merge_blank_disk() -> Result<()> {
-    format_scratch_disk().or_cannot(format_args!("format the scratch disk {SCRATCH_DISK}"))?;
+fn merge_scratch_disk(is_blank: bool) -> Result<()> {
+    if is_blank {
+        format_scratch_disk().or_cannot(format_args!("format the scratch disk {SCRATCH_DISK}"))?;
+    }
     // With access times, merely running a program would write to the disk.
     mount(SCRATCH_DISK, "ext4", c"/scratch", MountFlags::NOATIME, SCRATCH_OPTIONS)?;
     stop_bitmap_prefetch();
@@ -76,7 +78,7 @@ fn bypass_overlay(engine: &str) -> std::io::Result<()> {
     // The overlay keeps to `work/work` and `work/index`. At the top of the disk, each would open a block group.
     let (source, target) = (format!("/scratch/work/{engine}"), format!("/merged/var/lib/{engine}"));
     if std::fs::create_dir(&target).is_ok() || std::fs::read_dir(&target)?.next().is_none() {
-        std::fs::create_dir(&source)?;
+        std::fs::create_dir_all(&source)?;
         rustix::mount::mount_bind(source, target)?;
     }
     Ok(())

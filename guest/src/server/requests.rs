@@ -43,6 +43,7 @@ pub const DONE: Outcome = Outcome::Reply(Reply::Done);
 /// What a request waits for.
 pub enum Wait {
     AllKilled(Watch),
+    AllKilledForShutDown(Watch),
     AllFrozen {
         watch: Watch,
         deadline: Instant,
@@ -100,6 +101,7 @@ impl Server {
             Request::Jobs => Ok(self.list_jobs()),
             Request::Job { pid, action } => self.act_on_job(pid, action),
             Request::Usage => crate::usage::measure().map(|usage| Outcome::Reply(Reply::Usage(usage))),
+            Request::ShutDown => Ok(Outcome::Wait(Wait::AllKilledForShutDown(self.workload.kill(&self.poller)?))),
             Request::Watch => Limits::from_now(&self.workload).map(Outcome::Watch),
             Request::CatchUp => Err(Error::other("this connection does not watch")),
             Request::Network => Ok(Outcome::Network(Purpose::Verdicts)),
@@ -183,6 +185,7 @@ impl Server {
             let is_frozen = self.workload.is_frozen();
             let outcome = match &mut wait {
                 Wait::AllKilled(watch) if watch.is_empty() => Ok(DONE),
+                Wait::AllKilledForShutDown(watch) if watch.is_empty() => self.leave_disk(),
                 Wait::Drained if !self.network.as_mut().is_ok_and(Network::has_unsent) => Ok(DONE),
                 Wait::AllFrozen { watch, deadline }
                     if !is_frozen || watch.is_frozen() || Instant::now() >= *deadline =>
@@ -239,6 +242,16 @@ impl Server {
         self.sudo.set(wake.sudo == Some(true)).or_cannot("take sudo away from user")?;
         self.workload.set_frozen(false)?;
         Ok(Outcome::Reply(Reply::Awake { version: VERSION }))
+    }
+
+    /// The next boot's agent would not know what this one has written for the host.
+    #[cold]
+    fn leave_disk(&mut self) -> Result<Outcome> {
+        self.trust.set(None).and_then(|()| self.sudo.set(false)).or_cannot("take the grants back")?;
+        // The first may only move a file system's data into the file that holds it.
+        rustix::fs::sync();
+        rustix::fs::sync();
+        Ok(DONE)
     }
 
     fn start(&mut self, start: &Start) -> Result<Outcome> {

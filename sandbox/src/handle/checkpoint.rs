@@ -9,7 +9,7 @@ use super::create::Draft;
 use super::{Sandbox, audited, origin};
 use crate::audit::Text;
 use crate::base::{Context, Error, Result, now, path_from_bytes, random_name, to_bytes};
-use crate::instance::Resolved;
+use crate::instance::{Resolved, disk_only};
 use crate::store::staging::Staging;
 use crate::store::staging::replace::replace;
 use crate::store::{Store, link, snapshots};
@@ -81,12 +81,18 @@ impl Sandbox {
         };
         let (image, kept) = options.keep_defaults.then(|| self.kept_defaults()).transpose()?.unzip();
         let staging = self.capture(false)?;
+        let folder = staging.path();
+        let rewrite = |manifest: &Manifest| {
+            fs::remove_file(folder.join(STATE_FILE)).and_then(|()| manifest.write(&folder)).on("write to", &folder)
+        };
+        if options.disk_only {
+            disk_only::drop_memory(&self.store, &folder, self.record.terms.limits, rewrite)?;
+        }
         // The supervisor may be older than this option.
         if let Some(image) = image {
-            let folder = staging.path();
             let mut manifest = read_manifest(&folder)?;
             manifest.guest.image = image;
-            fs::remove_file(folder.join(STATE_FILE)).and_then(|()| manifest.write(&folder)).on("write to", &folder)?;
+            rewrite(&manifest)?;
         }
         match options.replace {
             true => replace(&self.store, &staging, name)?,

@@ -9,6 +9,7 @@ use super::remote::{Remote, SUPERVISOR_TIMEOUT};
 use super::{Sandbox, defaults, spawn};
 use crate::audit::Log;
 use crate::base::{Context, Error, ErrorKind, Result, to_bytes};
+use crate::instance::disk_only;
 use crate::store::Store;
 use crate::supervisor::folder::Folder;
 use crate::supervisor::wire::{HostId, Plan, Record, Request, Stopped};
@@ -45,6 +46,19 @@ impl Sandbox {
     pub fn start_with(&self, options: &Options) -> Result<Self> {
         start(&self.store, &self.remote, Some(options), false)?;
         self.store.sandbox(self.name())
+    }
+
+    /// Keeps only the disk of a stopped sandbox, with all that its processes had written. Its next start is a boot.
+    #[doc(hidden)]
+    pub fn drop_memory(&self) -> Result<()> {
+        let folder = &self.remote.folder;
+        let runs = || Error::invalid(format!("the sandbox {} is not stopped", self.name()), "stop it first");
+        let locked = || if folder.is_stopped() { lock_stopped(folder) } else { Err(runs()) };
+        let _lock = retry(&self.remote, locked)?;
+        let dropped = disk_only::drop_memory(&self.store, &folder.0, self.record.terms.limits, |manifest| {
+            folder.replace_stopped_state(manifest)
+        });
+        dropped.map_err(|error| error.prefixed(format_args!("cannot drop the memory of {}", self.name())))
     }
 
     /// Has the supervisor do `request`, or else `edit`s what was stored when the sandbox stopped.

@@ -4,6 +4,7 @@
 //! [`start`](Instance::start), then [`wake`](Instance::wake) or [`wake_and_run`](Instance::wake_and_run), and last
 //! [`end`](Instance::end). The guest's processes stand still until the wake, so all that watches them is ready first.
 
+pub mod disk_only;
 pub mod layers;
 mod learn;
 mod mounts;
@@ -30,7 +31,7 @@ use crate::base::{Error, ErrorKind, Result};
 use crate::network::{DRAIN_TIME, Gateway, Handover};
 use crate::store::Store;
 use crate::types::{Command, Diagnostics, Grants, Jail, Limits, Report};
-use crate::vm::{Source, Vm};
+use crate::vm::{Boot, Source, Vm};
 use crate::workspace::{GitEnvironment, GuestCopy, Workspace};
 
 /// The host name of every sandbox that has no name of its own.
@@ -86,6 +87,10 @@ pub struct Instance {
 impl Instance {
     /// Brings a guest to the point where it can be woken, over the connection that is returned with it.
     pub fn start(store: &Store, kvm: &File, source: Source, spec: Spec<'_>) -> Result<(Arc<Self>, Connection)> {
+        let source = match source {
+            Source::Restore(saved) if !saved.manifest.has_memory() => Source::Boot(Boot::on_disk_of(store, *saved)?),
+            source => source,
+        };
         mounts::check_workspace(&source, spec.workspace.is_some())?;
         let new_mounts = mounts::to_make(&source);
         let vm = Arc::new(Vm::launch(store, kvm, source, spec.paging, spec.limits, spec.diagnostics, spec.folder)?);

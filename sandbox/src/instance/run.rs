@@ -40,8 +40,10 @@ fn start(store: &Store, options: &Options, command: &Command, audit: Option<&Arc
     let (instance, connection, launched, lesson) = loop {
         let Resolved { kvm, folder, source } = resolver.resolve()?;
         let (paging, lesson) = match &source {
-            Source::Restore(snapshot) => learn::plan(store, options, command, &folder, &snapshot.manifest),
-            Source::Boot(_) => (Paging::default(), None),
+            Source::Restore(snapshot) if snapshot.manifest.has_memory() => {
+                learn::plan(store, options, command, &folder, &snapshot.manifest)
+            }
+            _ => (Paging::default(), None),
         };
         let launched = Instant::now();
         let lineage = Lineage { snapshot: options.snapshot.clone(), ..Lineage::default() };

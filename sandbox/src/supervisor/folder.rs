@@ -47,6 +47,13 @@ impl Folder {
         self.write(STATE_FILE, &bytes, is_durable).on("write to", &self.0)
     }
 
+    /// After a loss of power the folder has the old state or the new one, with its layers.
+    pub fn replace_stopped_state(&self, manifest: &Manifest) -> Result<()> {
+        sync_tree(&self.0)?;
+        self.write_state(manifest, true)?;
+        self.sync()
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.0.join(STOPPED).exists()
     }

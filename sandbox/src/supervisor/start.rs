@@ -23,7 +23,7 @@ use crate::instance::{Instance, Spec, WorkspaceSpec};
 use crate::network::Handover;
 use crate::store::mounts::Attachment;
 use crate::store::{Store, scratch, staging};
-use crate::types::{Diagnostics, Limits};
+use crate::types::{Diagnostics, Limits, Origin};
 use crate::vm::{Boot, Source, host};
 
 /// What every guest of one sandbox starts with.
@@ -75,6 +75,8 @@ impl Supervisor {
         };
         let Stopped { expiry, used, time_limits, .. } =
             stopped.unwrap_or_else(|| Stopped { expiry: Expiry::after(record.terms.ttl, None), ..Stopped::default() });
+        // A guest that has booted gives the ids of the earlier one's commands out again.
+        let time_limits = if instance.vm.origin == Origin::Restored { time_limits } else { Vec::new() };
         let supervisor = Self {
             store,
             folder,

@@ -8,4 +8,7 @@ pub struct SaveOptions {
     pub replace: bool,
     /// Make the sandbox's variables, user and working folder those of the snapshot.
     pub keep_defaults: bool,
+    /// Keep no memory and no processes. A start from the snapshot is then a boot.
+    #[doc(hidden)]
+    pub disk_only: bool,
 }

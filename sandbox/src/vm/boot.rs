@@ -1,10 +1,11 @@
 //! What a guest boots from.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use cinderbox_snapshot::{Contents, Guest, IMAGE_FILE, Mount, Shape};
+use cinderbox_snapshot::{Contents, Guest, IMAGE_FILE, Manifest, Mount, Shape, Snapshot};
 
+use super::Restore;
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::store::mounts::Attachment;
 use crate::store::{Store, embedded, image};
@@ -41,6 +42,8 @@ pub struct Boot {
     pub empty_disks: u8,
     /// The scratch disk of a sandbox that has died, for a guest that only shows its files.
     pub used_disk: Option<Contents>,
+    /// The used disk is that of a guest that was shut down, so this one can go on with it.
+    pub is_reboot: bool,
 }
 
 impl Boot {
@@ -69,7 +72,21 @@ impl Boot {
     /// For a guest that has no mounts and will not be saved.
     pub fn new(shape: Shape, kernel: File, image: File, guest: Guest) -> Self {
         let (for_template, can_be_saved, mounts) = (false, false, Vec::new());
-        Self { shape, kernel, image, guest, for_template, can_be_saved, mounts, empty_disks: 0, used_disk: None }
+        let (empty_disks, used_disk, is_reboot) = (0, None, false);
+        Self { shape, kernel, image, guest, for_template, can_be_saved, mounts, empty_disks, used_disk, is_reboot }
+    }
+
+    /// For a snapshot that has no memory. The guest gets the store's kernel, and this program's agent.
+    pub fn on_disk_of(store: &Store, Restore { snapshot, new_mounts }: Restore) -> Result<Box<Self>> {
+        Self::verify_programs(store, &Options::default())?;
+        let Snapshot { manifest: Manifest { shape, mut guest, .. }, contents, image, mounts } = snapshot;
+        guest.protocol = cinderbox_protocol::VERSION;
+        // They have their links in the sandbox's folder already, so nobody asks where they are.
+        let saved = guest.mounts.take().into_iter().flatten().zip(mounts);
+        let saved = saved.map(|(mount, file)| Attachment { mount, file, source: PathBuf::new() });
+        let (mounts, used_disk) = (saved.chain(new_mounts).collect(), Some(contents));
+        let boot = Self::new(shape, store.open_kernel(None)?, image, guest);
+        Ok(Box::new(Self { can_be_saved: true, mounts, used_disk, is_reboot: true, ..boot }))
     }
 
     /// How many slots for mounts its kernel is told of.

@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use cinderbox_protocol::RECOVERY_VARIABLE;
+use cinderbox_protocol::{REBOOT_VARIABLE, RECOVERY_VARIABLE};
 use cinderbox_snapshot::{Contents, Guest, Manifest, Shape, Snapshot};
 use cinderbox_vmm::control::{self, Base, Command, Launch, Paging};
 use cinderbox_vmm::jail::Terms;
@@ -71,7 +71,8 @@ impl Vm {
             Source::Boot(boot) => {
                 let mount_slots = boot.mount_slots();
                 let mut command_line = command_line(boot.for_template, !diagnostics.console, mount_slots);
-                command_line.extend(boot.used_disk.iter().map(|_| format!(" {RECOVERY_VARIABLE}=1")));
+                let variable = if boot.is_reboot { REBOOT_VARIABLE } else { RECOVERY_VARIABLE };
+                command_line.extend(boot.used_disk.iter().map(|_| format!(" {variable}=1")));
                 let disk = Base::of(boot.used_disk.as_ref().unwrap_or(&Contents::default()));
                 let origin = control::Origin::Boot { command_line, trusts_tsc: host::trusts_tsc(), mount_slots, disk };
                 let empty = (0..boot.empty_disks).map(|_| File::open("/dev/null").to("open /dev/null"));
@@ -80,7 +81,7 @@ impl Vm {
                 let initramfs = INITRAMFS.open(store)?;
                 let files = boot.used_disk.iter().flat_map(Contents::files).chain([&boot.kernel, &initramfs]);
                 let monitor = spawn(origin, &boot.image, disks, files.collect())?;
-                (monitor, boot.guest, Origin::Booted, Chain::default())
+                (monitor, boot.guest, Origin::Booted, Chain::new(boot.used_disk.unwrap_or_default()))
             }
             Source::Restore(restore) => {
                 let Restore { snapshot, new_mounts } = *restore;

@@ -156,6 +156,18 @@ impl Vm {
         self.monitor.send(&Command::Resume, &[]).and(Err(error))
     }
 
+    /// Stores the disk alone, in one new layer in `folder`. The guest stays paused.
+    pub fn capture_disk(&self, folder: &Path) -> Result<Manifest> {
+        let mut base = lock(&self.base);
+        let contents = self.pause(&base.contents, folder)?.1?;
+        let disk = contents.without_memory().flatten(new_layer(folder)?).on("write to", folder)?;
+        base.advance(contents);
+        base.advance(disk);
+        let mut manifest = self.complete(&mut base, folder, Vec::new().into(), &[])?;
+        manifest.guest.working_sets = Vec::new();
+        Ok(manifest)
+    }
+
     /// Returns the machine's state and its contents. Even if those could not be stored, the guest is then paused.
     fn pause(&self, base: &Contents, folder: &Path) -> Result<(ByteVec, Result<Contents>)> {
         let layer = new_layer(folder)?;

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::fleet::records::{Defaults, Record};
-use crate::fleet::{Network, Size, USUAL_TIMEOUT};
+use crate::fleet::{Network, PauseOptions, Size, USUAL_TIMEOUT};
 use crate::http::{Failure, Result};
 
 const MAX_FORKS: usize = 100;
@@ -72,7 +72,13 @@ impl Create {
     pub fn into_wishes(self) -> Result<(Record, Size, u32)> {
         // Every sandbox is what E2B calls secure.
         self.others.check(&["secure"])?;
-        check_memory_is_kept(self.auto_pause_memory)?;
+        let (auto_pause, auto_resume) = (self.auto_pause == Some(true), self.auto_resume.is_some_and(|it| it.enabled));
+        let auto_pause_drops_memory = auto_pause && self.auto_pause_memory == Some(false);
+        if auto_pause_drops_memory && auto_resume {
+            return Err(Failure::invalid(
+                "traffic resumes no sandbox that was paused without memory; leave out autoResume",
+            ));
+        }
         let env = self.env_vars.unwrap_or_default();
         let is_bad =
             |(name, value): &(&String, &String)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
@@ -88,8 +94,9 @@ impl Create {
             defaults: Defaults { env, ..Defaults::default() },
             metadata: self.metadata.unwrap_or_default(),
             network,
-            auto_pause: self.auto_pause.unwrap_or(false),
-            auto_resume: self.auto_resume.is_some_and(|it| it.enabled),
+            auto_pause,
+            auto_resume,
+            auto_pause_drops_memory,
             retention: Retention { paused_retention_seconds: self.paused_retention_seconds }.seconds()?,
             ..Record::default()
         };
@@ -129,36 +136,45 @@ pub struct Connect {
 }
 
 impl Connect {
-    pub fn into_wishes(self) -> Result<(Size, u32)> {
+    /// With the timeout, and whether a resume is to be a boot.
+    pub fn into_wishes(self) -> Result<(Size, u32, bool)> {
         self.others.check(&[])?;
-        check_memory_is_kept(self.memory)?;
-        Ok((size(self.cpu_count, self.memory_mib)?, self.timeout.unwrap_or(USUAL_TIMEOUT)))
+        Ok((size(self.cpu_count, self.memory_mib)?, self.timeout.unwrap_or(USUAL_TIMEOUT), self.memory == Some(false)))
     }
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Pause {
     memory: Option<bool>,
+    require_healthy_guest: Option<bool>,
     #[serde(flatten)]
     others: Others,
 }
 
 impl Pause {
-    pub fn check(&self) -> Result<()> {
-        self.others.check(&[]).and(check_memory_is_kept(self.memory))
+    pub fn into_options(self) -> Result<PauseOptions> {
+        self.others.check(&[])?;
+        Ok(PauseOptions {
+            keeps_memory: self.memory != Some(false),
+            is_strict: self.require_healthy_guest == Some(true),
+        })
     }
 }
 
 #[derive(Deserialize)]
 pub struct Save {
     name: Option<String>,
+    memory: Option<bool>,
     #[serde(flatten)]
-    how: Pause,
+    others: Others,
 }
 
 impl Save {
-    pub fn into_name(self) -> Result<Option<String>> {
-        self.how.check().map(|()| self.name.filter(|name| !name.is_empty()))
+    /// The name, and whether the memory is kept.
+    pub fn into_wishes(self) -> Result<(Option<String>, bool)> {
+        self.others.check(&[])?;
+        Ok((self.name.filter(|name| !name.is_empty()), self.memory != Some(false)))
     }
 }
 
@@ -210,12 +226,4 @@ fn size(cpus: Option<u8>, memory_mib: Option<u32>) -> Result<Size> {
         return Err(Failure::invalid("cpuCount and memoryMB must be at least 1"));
     }
     Ok(Size { cpus, memory: memory_mib.map(|mib| u64::from(mib) << 20) })
-}
-
-fn check_memory_is_kept(memory: Option<bool>) -> Result<()> {
-    if memory == Some(false) {
-        Err(Failure::unsupported("saving or resuming a disk without its memory"))
-    } else {
-        Ok(())
-    }
 }

@@ -70,16 +70,13 @@ fn act(fleet: &Fleet, domain: &Domain, slot: &Slot, route: (&str, &[&str]), body
         ("POST", ["refreshes"]) => {
             done(fleet.set_timeout(slot, parse::<Refresh>(body)?.duration.unwrap_or(USUAL_TIMEOUT), false))?
         }
-        ("POST", ["pause"]) => {
-            parse::<Pause>(body)?.check()?;
-            done(fleet.pause(slot))?
-        }
+        ("POST", ["pause"]) => done(fleet.pause(slot, parse::<Pause>(body)?.into_options()?))?,
         ("POST", [verb @ ("connect" | "resume")]) => {
-            let (size, timeout) = parse::<Connect>(body)?.into_wishes()?;
+            let (size, timeout, reboots) = parse::<Connect>(body)?.into_wishes()?;
             if *verb == "resume" && fleet.inspect(slot)?.is_running {
                 return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is running already"));
             }
-            let (view, was_paused) = fleet.connect(slot, size, timeout)?;
+            let (view, was_paused) = fleet.connect(slot, size, timeout, reboots)?;
             http::json(if was_paused { StatusCode::CREATED } else { StatusCode::OK }, &views::access(&view, domain))
         }
         ("POST", ["fork"]) => {
@@ -94,7 +91,8 @@ fn act(fleet: &Fleet, domain: &Domain, slot: &Slot, route: (&str, &[&str]), body
             http::json(StatusCode::CREATED, &forks.collect::<Value>())
         }
         ("POST", ["snapshots"]) => {
-            let (stored, record) = fleet.save(slot, parse::<Save>(body)?.into_name()?)?;
+            let (name, keeps_memory) = parse::<Save>(body)?.into_wishes()?;
+            let (stored, record) = fleet.save(slot, name, keeps_memory)?;
             http::json(StatusCode::CREATED, &views::snapshot(&stored, &record))
         }
         ("PUT", ["network"]) => {

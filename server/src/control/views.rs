@@ -46,7 +46,7 @@ pub fn details(view: &View, domain: &Domain) -> Value {
         fields["network"]["maskRequestHost"] = mask.as_str().into();
     }
     if !view.is_running {
-        fields["pauseMode"] = "full".into();
+        fields["pauseMode"] = if record.is_disk_only { "filesystem" } else { "full" }.into();
     }
     joined(joined(listed(view), access(view, domain)), fields)
 }

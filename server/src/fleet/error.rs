@@ -15,6 +15,8 @@ pub enum FleetError {
     Full(String),
     /// With the name of the feature.
     Unsupported(String),
+    /// It may work later.
+    Unavailable(String),
     Stopping,
     /// Its remedy is for the operator.
     Library(cinderbox_sandbox::Error),
@@ -29,7 +31,11 @@ impl From<cinderbox_sandbox::Error> for FleetError {
 impl Display for FleetError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Invalid(text) | Self::NotFound(text) | Self::Conflict(text) | Self::Full(text) => f.write_str(text),
+            Self::Invalid(text)
+            | Self::NotFound(text)
+            | Self::Conflict(text)
+            | Self::Full(text)
+            | Self::Unavailable(text) => f.write_str(text),
             Self::Unsupported(feature) => write!(f, "{feature} is not supported"),
             Self::Stopping => f.write_str("the server is stopping"),
             Self::Library(error) => error.fmt(f),

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
 use super::lifetime::time_until;
+use super::pause::{PauseOptions, too_old_to_reboot};
 use super::reconcile::{Turn, holds_only_secrets_of};
 use super::records::Record;
 use super::{Fleet, Network, Size, Slot, USUAL_TIMEOUT, View, pause_snapshots};
@@ -32,19 +33,28 @@ impl Fleet {
         self.remove(slot, &mut turn, "killed")
     }
 
-    pub fn pause(&self, slot: &Slot) -> Result<()> {
+    pub fn pause(&self, slot: &Slot, PauseOptions { keeps_memory, is_strict }: PauseOptions) -> Result<()> {
         let mut turn = self.turn(slot)?;
         let running = slot.running().ok_or_else(|| FleetError::Conflict("the sandbox is paused already".into()))?;
-        self.put_away(slot, &mut turn, running, self.room_to_save()?)
+        // Only the agent can bring the disk up to date.
+        if is_strict || !keeps_memory {
+            let silent = |_| FleetError::Unavailable("the guest does not answer, so the sandbox was not paused".into());
+            let is_old = running.sandbox.guest_usage().map_err(silent)?.is_none();
+            if is_old && !keeps_memory {
+                return Err(too_old_to_reboot());
+            }
+        }
+        self.put_away(slot, &mut turn, running, self.room_to_save()?)?;
+        if keeps_memory { Ok(()) } else { self.drop_memory(slot) }
     }
 
-    /// Resumes it or extends its life, and says whether it was paused.
-    pub fn connect(&self, slot: &Slot, size: Size, timeout: u32) -> Result<(View, bool)> {
+    /// Resumes it, with a boot if it `reboots`, or extends its life. Says whether it was paused.
+    pub fn connect(&self, slot: &Slot, size: Size, timeout: u32, reboots: bool) -> Result<(View, bool)> {
         let (mut turn, record) = (self.turn(slot)?, slot.record());
         size.check_is(record.machine)?;
         let was_paused = slot.running().is_none();
         if was_paused {
-            self.resume(slot, &mut turn, timeout)?;
+            self.resume(slot, &mut turn, timeout, reboots)?;
         } else {
             self.move_end(slot, timeout, false)?;
         }
@@ -55,8 +65,9 @@ impl Fleet {
     pub fn resume_for_traffic(&self, slot: &Slot) -> Result<Option<Arc<RunningSandbox>>> {
         let _working = self.work()?;
         let Ok(mut turn) = self.turn(slot) else { return Ok(None) };
-        if slot.running().is_none() && slot.record().auto_resume {
-            self.resume(slot, &mut turn, USUAL_TIMEOUT)?;
+        // Whatever the request was meant for has not outlasted a boot.
+        if slot.running().is_none() && slot.record().auto_resume && !slot.record().is_disk_only {
+            self.resume(slot, &mut turn, USUAL_TIMEOUT, false)?;
         }
         Ok(slot.running())
     }

@@ -32,6 +32,7 @@ pub use self::ceiling::{Network, Size};
 pub use self::error::FleetError;
 use self::error::Result;
 use self::lifetime::MaxLifetime;
+pub use self::pause::PauseOptions;
 use self::pool::Pools;
 use self::records::Records;
 pub use self::samples::Sample;

@@ -17,6 +17,12 @@ use super::{Fleet, Slot};
 use crate::log;
 use crate::running::RunningSandbox;
 
+pub struct PauseOptions {
+    pub keeps_memory: bool,
+    /// A guest that does not answer is not paused.
+    pub is_strict: bool,
+}
+
 impl Fleet {
     /// If this fails, the sandbox goes on.
     pub(super) fn put_away(
@@ -50,11 +56,21 @@ impl Fleet {
         log::info("paused", json!({ "sandbox": slot.id }));
     }
 
+    /// For a paused sandbox. If this fails, it stays paused as it was.
+    pub(super) fn drop_memory(&self, slot: &Slot) -> Result<()> {
+        let (stopped, earlier) = (self.find(&slot.id)?.ok_or_else(too_old_to_reboot)?, Record::clone(&slot.record()));
+        self.update(slot, Record { is_disk_only: true, ..earlier.clone() })?;
+        Ok(stopped.drop_memory().inspect_err(|_| drop(self.update(slot, earlier)))?)
+    }
+
     /// If this fails, the sandbox stays paused.
-    pub(super) fn resume(&self, slot: &Slot, turn: &mut Turn<'_>, timeout: u32) -> Result<()> {
+    pub(super) fn resume(&self, slot: &Slot, turn: &mut Turn<'_>, timeout: u32, reboots: bool) -> Result<()> {
         let paused = slot.record();
         self.ceiling.check(paused.machine)?;
         let (grants, lease) = (self.ceiling.grants(&paused.network)?, self.admit(1, paused.machine.memory)?.remove(0));
+        if reboots || paused.is_disk_only {
+            self.drop_memory(slot)?;
+        }
         let sandbox = match self.find(&slot.id)? {
             Some(stopped) => self.start_sandbox(&stopped, &paused, grants)?,
             None => self.restore(&slot.id, &paused, grants)?,
@@ -64,10 +80,11 @@ impl Fleet {
             started_at: log::now(),
             end_at: self.max_lifetime.end_of_timeout(&paused, timeout),
             was_paused: false,
+            is_disk_only: false,
             ..Record::clone(&paused)
         };
         let committed = self.commit(&sandbox, &record).and_then(|()| Ok(self.remove_snapshot(&record.pause_snapshot)?));
-        committed.inspect_err(|_| drop(self.stop_sandbox(&sandbox, &paused)))?;
+        committed.inspect_err(|_| drop(self.stop_sandbox(&sandbox, &slot.record())))?;
         let running = self.running(sandbox, &record);
         slot.set(record, Some(running));
         **turn = Some(lease);
@@ -100,4 +117,8 @@ impl Fleet {
         }
         Ok(stopped.start_with(&self.options_with(grants))?)
     }
+}
+
+pub(super) fn too_old_to_reboot() -> FleetError {
+    FleetError::Unsupported("dropping the memory of a sandbox whose agent is from an earlier release".into())
 }

@@ -77,7 +77,7 @@ impl Fleet {
     /// Takes charge of a running sandbox that this server did not start, perhaps under another policy.
     /// If it cannot be given today's grants, it is paused, and resumes with them.
     fn adopt(&self, slot: &Slot, turn: &mut Turn<'_>, sandbox: Sandbox) -> Result<()> {
-        let mut record = Record::clone(&slot.record());
+        let mut record = Record { is_disk_only: false, ..Record::clone(&slot.record()) };
         if record.was_paused {
             record.end_at = self.max_lifetime.end_of_timeout(&record, USUAL_TIMEOUT);
         }

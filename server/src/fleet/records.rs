@@ -40,6 +40,12 @@ pub struct Record {
     pub end_at: i64,
     pub auto_pause: bool,
     pub auto_resume: bool,
+    /// The pause at its timeout keeps only its disk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub auto_pause_drops_memory: bool,
+    /// It is paused, and resumes with a boot. If it still has its memory, the resume drops that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disk_only: bool,
     /// It was paused, and no client has asked for it since. If it runs all the same, its timeout pauses it again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_paused: bool,
@@ -245,6 +251,8 @@ mod tests {
             end_at: 2000,
             auto_pause: true,
             auto_resume: false,
+            auto_pause_drops_memory: false,
+            is_disk_only: false,
             was_paused: false,
             retention: Some(60),
             pause_snapshot: "paused-1".into(),
@@ -253,6 +261,8 @@ mod tests {
         check(include_str!("recorded/sandbox.json"), Some(record.clone()));
         let ingress = Ingress { is_public: true, host_mask: Some("a.test:${PORT}".into()), https_ports: vec![443] };
         check(include_str!("recorded/public.json"), Some(Record { ingress, ..record.clone() }));
+        let disk_only = Record { auto_pause_drops_memory: true, is_disk_only: true, ..record.clone() };
+        check(include_str!("recorded/disk-only.json"), Some(disk_only));
         check(include_str!("recorded/paused.json"), Some(Record { created_at: Some(500), was_paused: true, ..record }));
         check(include_str!("recorded/unclaimed.json"), None::<Record>);
     }

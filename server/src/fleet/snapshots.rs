@@ -1,6 +1,6 @@
 //! Clients' snapshots. Each has a random name in the store, so that a client's name never touches the operator's.
 
-use cinderbox_sandbox::ErrorKind;
+use cinderbox_sandbox::{ErrorKind, SaveOptions};
 
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
@@ -17,7 +17,7 @@ pub struct Snapshot {
 
 impl Fleet {
     /// Returns its name in the store. It replaces any of a client's that has `name`.
-    pub fn save(&self, slot: &Slot, name: Option<String>) -> Result<(String, SnapshotRecord)> {
+    pub fn save(&self, slot: &Slot, name: Option<String>, keeps_memory: bool) -> Result<(String, SnapshotRecord)> {
         name.as_deref().map(|name| self.check_vacant(name)).transpose()?;
         let _turn = self.turn(slot)?;
         let running =
@@ -26,7 +26,9 @@ impl Fleet {
         let defaults = slot.record().defaults.clone();
         let record = SnapshotRecord { name, sandbox: slot.id.clone(), created_at: log::now(), defaults };
         self.records.snapshots.put(&stored, &record, true)?;
-        running.sandbox.save(&stored).inspect_err(|_| self.records.snapshots.remove(&stored))?;
+        let mut options = SaveOptions::default();
+        options.disk_only = !keeps_memory;
+        running.sandbox.save_with(&stored, &options).inspect_err(|_| self.records.snapshots.remove(&stored))?;
         self.shelve(stored.clone(), record.clone(), room)?;
         Ok((stored, record))
     }

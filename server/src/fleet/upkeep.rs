@@ -88,6 +88,11 @@ impl Fleet {
                     let _ = self.commit(&running.sandbox, &record);
                 }
                 slot.set(record, slot.running());
+            } else if turn.is_some()
+                && record.auto_pause_drops_memory
+                && let Err(error) = self.drop_memory(slot)
+            {
+                log::warning("memory_kept", json!({ "sandbox": slot.id, "message": error.to_string() }));
             }
         }
         slot.is_tended.store(false, Ordering::SeqCst);

@@ -54,7 +54,6 @@ test('a wrong key is refused, and what is not covered says so', async (t) => {
   const [box, wrong] = [await create(t), { apiKey: `e2b_${'0'.repeat(40)}` }]
   await assert.rejects(Sandbox.create(wrong), AuthenticationError)
   await assert.rejects(Sandbox.kill(box.sandboxId, wrong), AuthenticationError)
-  await assert.rejects(box.pause({ mode: 'filesystem' }), /not supported/)
   await assert.rejects(Volume.create('volume'), /not supported/)
   await assert.rejects(Template.build(Template().fromTemplate('base'), 'built'), /not supported/)
   await assert.rejects(Sandbox.create({ network: { denyOut: ['127.0.0.2'] } }), /not supported/)
