@@ -15,9 +15,20 @@ pub struct RunningSandbox {
     pub env: BTreeMap<String, String>,
     /// The user of requests that name none. If unset, the image's.
     pub user: Option<String>,
-    /// The folder of commands that name neither a folder nor another user. If unset, the image's.
+    /// The folder of commands that name none. If unset, the image's.
     pub workdir: Option<String>,
     /// The operator's time limit for each command.
     pub command_timeout: Option<Duration>,
     pub envd: envd::State,
+}
+
+impl RunningSandbox {
+    /// The folder of `user`'s commands that name none. An empty one means that user's home.
+    pub fn workdir_of(&self, user: Option<&str>) -> Option<&str> {
+        match self.workdir.as_deref() {
+            // As with E2B, a folder that a template has chosen is every user's.
+            None | Some("/home/user") if user != self.user.as_deref() => Some(""),
+            workdir => workdir,
+        }
+    }
 }

@@ -100,9 +100,7 @@ pub async fn start(caller: Caller, start: Start, timing: Timing) -> Result<Body>
     let given = running.env.iter().chain(&config.envs).map(|(name, value)| (name.into(), value.into()));
     command.env = login.chain(given).collect();
     command.user = user.map(String::from);
-    // An empty folder means the user's home.
-    let default_workdir = if user == running.user.as_deref() { running.workdir.as_deref() } else { Some("") };
-    command.workdir = config.cwd.as_deref().filter(|cwd| !cwd.is_empty()).or(default_workdir).map(Into::into);
+    command.workdir = config.cwd.as_deref().filter(|cwd| !cwd.is_empty()).or(running.workdir_of(user)).map(Into::into);
     command.terminal = pty.map(Pty::size);
     command.stdin = stdin.unwrap_or(true) || pty.is_some();
     command.timeout = timing.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
