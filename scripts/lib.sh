@@ -93,10 +93,14 @@ install_packages() {
     die "apt could not install ${packages[*]}. Resolve its error above and try again."
 }
 
+# A short name for the contents of some files, or of standard input.
+# shellcheck disable=SC2120
+digest() { cat "$@" | sha256sum | cut -c -16; }
+
 # Has the function $2 fill the folder $1, unless it has done so before.
 cached() (
-  mkdir -p "$cache"
-  exec 9>"$cache/tools.lock"
+  mkdir -p "${1%/*}"
+  exec 9>"$1.lock"
   flock 9
   [[ ! -e $1/.complete ]] || return 0
   rm -rf "$1"
@@ -191,6 +195,17 @@ set_up() {
   install_needs
   if [[ -t 2 || ! -e $binary ]]; then quiet=(); fi
   cargo_here build --release --locked "${quiet[@]}" >&2 || die "the build failed. Resolve the error above and try again."
+}
+
+# The same, unless CINDERBOX_TEST_BINARY names a binary. CINDERBOX_TEST_STORE replaces the store.
+set_up_for_tests() {
+  if [[ ${CINDERBOX_TEST_BINARY:-} ]]; then
+    binary=$(realpath -e "$CINDERBOX_TEST_BINARY") emulate=$(kvm_obstacle)
+    [[ ! $emulate ]] || install_emulator
+  else
+    set_up
+  fi
+  store=$(realpath -m "${CINDERBOX_TEST_STORE:-$store}")
 }
 
 # Puts kernel and default image into the scripts' own store. What it reports matters only when it is slow or fails.
