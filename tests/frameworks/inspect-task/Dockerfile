@@ -1,0 +1,2 @@
+FROM default
+COPY add-up /usr/local/bin/
