@@ -69,7 +69,7 @@ def test_node_keeps_its_state_through_an_error_and_an_interrupt(
     assert run(interpreter, "[x + 1]", language=language).results[0].json == [2]
 
 
-def test_twenty_clones_draw_twenty_values(server):
+def test_twenty_clones_draw_twenty_values(fuller_image):
     code = "import numpy, random, uuid; [random.random(), numpy.random.rand(), uuid.uuid4().hex]"
     drawn = []
     for _ in range(20):

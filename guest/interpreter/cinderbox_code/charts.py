@@ -75,7 +75,7 @@ def bar_chart(axes: Any, groups: list[Any]) -> Chart:
     axis = axes.yaxis if is_turned else axes.xaxis
     elements = [
         {
-            "label": name_at(axis, float(bar.get_center()[is_turned])),
+            "label": name_at(axis, float(bar.get_center()[int(is_turned)])),
             "group": label_or(group.get_label(), f"Group {number}"),
             "value": float(value),
         }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -36,6 +38,18 @@ def adapt_pyplot(pyplot: Any) -> None:
 
 
 def adapt_pillow(module: Any) -> None:
+    save = module.Image.save
+
+    # E2B's users get a picture that is saved under a name as a result too.
+    @functools.wraps(save)
+    def save_and_show(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
+        save(image, fp, *arguments, **options)
+        if isinstance(fp, str):
+            # Not every image that can be saved can be shown.
+            with contextlib.suppress(ValueError, OSError):
+                display(image)
+
+    module.Image.save = save_and_show
     module.Image.show = lambda image, title=None: display(image)
 
 
