@@ -47,6 +47,15 @@ pub struct Arguments {
     /// The most open connections
     #[arg(long, value_name = "N", default_value_t = Config::default().max_connections, value_parser = count(1))]
     max_connections: usize,
+    /// The most template builds that run at once; 0 forbids them
+    #[arg(long, value_name = "N", default_value_t = Config::default().max_builds, value_parser = count(0))]
+    max_builds: usize,
+    /// End a template build after this long
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = units::duration)]
+    max_build_time: Duration,
+    /// The most disk for each of these: the builds' uploads, their cached steps, and their results
+    #[arg(long, value_name = "SIZE", default_value = "50G", value_parser = units::size)]
+    max_build_disk: u64,
     /// With strict, refuse to start a sandbox unless every layer of the jail is in force [default: auto]
     #[arg(long, value_name = "MODE", value_parser = ["auto", "strict"])]
     jail: Option<String>,
@@ -65,6 +74,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     (config.max_sandboxes, config.max_memory) = (arguments.max_sandboxes, arguments.max_memory);
     (config.max_saved, config.max_connections) = (arguments.max_saved, arguments.max_connections);
     config.max_lifetime = arguments.max_lifetime;
+    config.max_builds = arguments.max_builds;
+    (config.max_build_time, config.max_build_disk) = (arguments.max_build_time, arguments.max_build_disk);
     config.options.strict_jail = arguments.jail.is_some_and(|mode| mode == "strict");
     (config.options.audit, config.options.start_timeout) = (arguments.audit, arguments::start_timeout()?);
     cinderbox_server::serve(&Store::open()?, &config, |url| output::print(format_args!("listening on {url}")))

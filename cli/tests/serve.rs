@@ -123,7 +123,7 @@ fn requests_that_cannot_be_met_say_why() {
     ] {
         server.try_create(fields).refused(status, words);
     }
-    server.call("POST /v3/templates", json!({})).refused(501, "not supported");
+    server.call("POST /volumes", json!({})).refused(501, "not supported");
     server.call("DELETE /sandboxes/absent", Value::Null).refused(404, "not found");
     server.send("GET /health", &[("E2b-Sandbox-Id", "absent")], b"").refused(502, "was not found");
     server.send("GET /files?signature=x", &[], b"").refused(401, "the signature is not");
@@ -318,4 +318,42 @@ fn a_server_sweeps_what_a_killed_one_left() {
     let leftover = place.file("store/tmp/unfinished/layer", "pages");
     drop(place.serve(&[]));
     assert!(!fs::exists(leftover).unwrap());
+}
+
+#[test]
+fn a_build_that_is_badly_described_is_refused_and_can_be_sent_again() {
+    let place = Place::new();
+    place.serve(&["--max-builds", "0"]).call("POST /v3/templates", json!({ "name": "a" })).refused(501, "--max-builds");
+    let server = place.serve(&[]);
+    for (request, status, words) in [
+        (json!({}), 400, "needs a name"),
+        (json!({ "name": "../a" }), 400, "cannot name a template"),
+        (json!({ "name": "a:" }), 400, "cannot name a tag"),
+        (json!({ "name": "a", "tags": (0..101).map(|tag| tag.to_string()).collect::<Value>() }), 400, "100 tags"),
+        (json!({ "name": "a", "cpuCount": 3 }), 400, "raises `cpus`"),
+        (json!({ "name": "a", "minFreeDiskMb": 5000 }), 400, "raises `disk`"),
+        (json!({ "name": "a", "maxMemoryMB": 512 }), 501, "maxMemoryMB"),
+        (json!({ "name": "tags" }), 409, "reserved"),
+    ] {
+        server.call("POST /v3/templates", request).refused(status, words);
+    }
+    let build = server.call("POST /v3/templates", json!({ "name": "a", "cpuCount": 2, "memoryMB": 1024 })).expect(202);
+    let listed = &server.call("GET /v2/templates", Value::Null).expect(200)[0];
+    assert_eq!(json!([listed["cpuCount"], listed["memoryMB"], listed["buildStatus"]]), json!([1, 512, "waiting"]));
+
+    let route = format!("POST /v2/templates/a/builds/{}", build["buildID"].as_str().unwrap());
+    let run = json!({ "type": "RUN", "args": ["true"] });
+    for (steps, words) in [
+        (json!([run, { "type": "RUN" }]), "step 2: RUN takes a command"),
+        (json!([{ "type": "ENV", "args": ["A"] }]), "a value after each name"),
+        (json!([{ "type": "ADD" }]), "its type must be"),
+        (json!([{ "type": "COPY", "args": ["a", "b"], "filesHash": "../key" }]), "64 hexadecimal digits"),
+        (json!([{ "type": "COPY", "args": ["a", "b"], "filesHash": "0".repeat(64) }]), "not been uploaded"),
+        (vec![run; 501].into(), "at most 500 steps"),
+    ] {
+        server.call(&route, json!({ "fromImage": "a", "steps": steps })).refused(400, words);
+    }
+    server.call(&route, json!({})).refused(400, "fromImage or fromTemplate");
+    server.call(&route, json!({ "fromImage": "a" })).expect(202);
+    server.call(&route, json!({ "fromImage": "a" })).refused(409, "started already");
 }

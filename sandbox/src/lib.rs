@@ -49,6 +49,8 @@ pub use base::{Error, ErrorKind, Result, format_size, printable, printable_json}
 #[doc(hidden)]
 pub use base::{text_file, units};
 pub use build::BuildOptions;
+#[doc(hidden)]
+pub use build::steps;
 pub use cinderbox_protocol::FileEventKind;
 #[doc(hidden)]
 pub use cinderbox_protocol::GuestUsage;
@@ -59,6 +61,8 @@ pub use store::image::{ImageInfo, ImageOptions, ImageProgress, ImageSettings};
 pub use store::snapshots::SnapshotInfo;
 #[doc(hidden)]
 pub use testing::released_names::{rig, stand_in};
+#[doc(hidden)]
+pub use types::policy::ImagePattern;
 pub use types::{
     Applied, ApplyOptions, Bundle, Check, Command, Ending, Grants, GrantsInfo, Jail, Mount, NetworkDenial, Options,
     Origin, OutputOutcome, OutputReport, Phases, Policy, Port, Report, Rule, SaveOptions, Secret, Settings, Span,

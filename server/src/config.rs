@@ -35,6 +35,12 @@ pub struct Config {
     pub max_lifetime: Option<Duration>,
     /// Open connections. A running command holds one.
     pub max_connections: usize,
+    /// Template builds that run at once. Further ones wait. With 0, clients cannot build.
+    pub max_builds: usize,
+    /// How long one of them may run.
+    pub max_build_time: Duration,
+    /// Bytes for each of these: clients' uploads, their cached steps, their templates, and the steps of one build.
+    pub max_build_disk: u64,
 }
 
 impl Default for Config {
@@ -52,6 +58,9 @@ impl Default for Config {
             max_saved: 1000,
             max_lifetime: None,
             max_connections: 1024,
+            max_builds: 2,
+            max_build_time: Duration::from_secs(3600),
+            max_build_disk: 50 << 30,
         }
     }
 }

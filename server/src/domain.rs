@@ -23,7 +23,6 @@ pub struct Domain {
 
 /// The scheme and host of the API, as the sender of a control request sees them.
 #[derive(Clone)]
-#[allow(dead_code, reason = "for the URLs of templates' uploads")]
 pub struct BaseUrl(pub String);
 
 /// What a request's host name stands for.

@@ -2,6 +2,7 @@
 
 use hyper::header::HOST;
 
+use crate::control::templates::upload;
 use crate::domain::{CODE_PORT, Domain, ENVD_PORT, Site, bad_port, parse_port};
 use crate::envd;
 use crate::http::{Failure, Request, Result};
@@ -10,6 +11,8 @@ pub enum Route {
     Health,
     Metrics,
     Control,
+    /// The files of a template build.
+    Upload,
     /// The sandbox API. A signed URL may come without an id.
     Envd(Option<String>),
     Code(String),
@@ -43,6 +46,7 @@ impl Route {
             None if path == "/health" => Self::Health,
             None if envd::owns(path) || !serves_api => Self::Envd(None),
             None if path == "/metrics" => Self::Metrics,
+            None if path.starts_with(upload::PATH) => Self::Upload,
             None => Self::Control,
         })
     }
@@ -51,7 +55,7 @@ impl Route {
     pub fn api(&self) -> &'static str {
         match self {
             Self::Health | Self::Metrics => "server",
-            Self::Control => "control",
+            Self::Control | Self::Upload => "control",
             Self::Envd(_) | Self::Code(_) => "sandbox",
             Self::Port(_) => "port",
         }

@@ -9,6 +9,7 @@ use hyper::header::HeaderValue;
 use hyper::{Method, StatusCode};
 use serde_json::json;
 
+use crate::control::templates::upload;
 use crate::domain::{BaseUrl, Domain};
 use crate::fleet::{Fleet, Slot};
 use crate::http::{self, Failure, Reply, Request, Result, blocking};
@@ -104,6 +105,7 @@ impl Client {
             Ok(Route::Health) => Ok(http::json(StatusCode::OK, &json!({ "status": "ok" }))),
             Ok(Route::Metrics) => self.metrics(request).await,
             Ok(Route::Control) => self.control(request).await,
+            Ok(Route::Upload) => self.upload(request).await,
             Ok(Route::Envd(_)) if signed::is_signed(&request) => {
                 Ok(signed::for_browsers(self.signed(request, id).await.unwrap_or_else(|failure| failure.reply())))
             }
@@ -153,6 +155,14 @@ impl Client {
         let base_url = BaseUrl(format!("{}://{}", self.scheme(&request), route::host(&request)?));
         request.extensions_mut().insert(base_url);
         control::handle(request, Arc::clone(&self.router.fleet), Arc::clone(&self.router.domain)).await
+    }
+
+    /// Its URL holds its own credential.
+    async fn upload(&self, request: Request) -> Result<Reply> {
+        let uploads = Arc::clone(self.router.fleet.uploads());
+        let hash = upload::admit(&uploads, &request)?;
+        self.trusted.store(true, Ordering::Relaxed);
+        upload::receive(uploads, hash, request).await
     }
 
     async fn envd(&self, request: Request, id: Option<&str>) -> Result<Reply> {

@@ -6,6 +6,7 @@ import pytest
 from blocking import Blocking
 from e2b import AsyncSandbox, Sandbox
 from serving import SITES, add_log, serving
+from small_image import write_small_image
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +15,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     first, second, barred = (f"host.cinderbox.internal:{port}" for port in SITES)
     (folder / "index.html").write_text("hello")
+    write_small_image(folder / "images/small")
     policy = f'allow = ["{first}", "{second}"]\nsudo = true\n'
     with serving(folder, policy) as server:
         server.allowed, server.barred = [first, second], barred

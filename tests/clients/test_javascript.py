@@ -8,7 +8,12 @@ from host import TIMEOUT
 FILES = sorted(Path(__file__).with_name("javascript").glob("*.test.cjs"))
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name.partition(".")[0])
+def case(file):
+    marks = [pytest.mark.slow] if ".slow" in file.suffixes else []
+    return pytest.param(file, id=file.name.partition(".")[0], marks=marks)
+
+
+@pytest.mark.parametrize("file", [case(file) for file in FILES])
 def test_javascript(server, file):
     sites = {"ALLOWED_SITES": " ".join(server.allowed), "BARRED_SITE": server.barred}
     command = ["node", "--test-reporter=spec", file]

@@ -1,7 +1,7 @@
 import e2b
 import httpx
 import pytest
-from e2b import Sandbox, Secret, Template, Volume
+from e2b import Sandbox, Secret, Volume
 
 NOT_SUPPORTED = "not supported"
 
@@ -63,7 +63,5 @@ def test_options_that_are_not_covered_say_so(sdk, options):
 def test_services_that_are_not_covered_say_so(server):
     with pytest.raises(e2b.VolumeException, match=NOT_SUPPORTED):
         Volume.create("volume")
-    with pytest.raises(e2b.BuildException, match=NOT_SUPPORTED):
-        Template.build(Template().from_template("base"), "built")
     with pytest.raises(e2b.SecretException, match=NOT_SUPPORTED):
         Secret.list().next_items()

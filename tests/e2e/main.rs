@@ -53,6 +53,7 @@ mod signals;
 mod snapshots;
 mod stopping;
 mod streams;
+mod template_builds;
 mod templates;
 mod terminal;
 mod tools;

@@ -2,9 +2,12 @@
 //!
 //! Nothing is synced, since an entry that is not whole is only a miss.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use cinderbox_rootfs::source::Digest;
 use cinderbox_snapshot::checksum;
@@ -18,10 +21,15 @@ use crate::store::{Store, entries, sealed};
 const FOLDER: &str = "build-cache";
 const LAYER_FILE: &str = "layer";
 const RECORD_FILE: &str = "record";
+const CLIENTS: &str = "client-";
 
 /// The hash of all that a layer depends on.
 #[derive(Clone, Debug)]
-pub struct Key(Digest);
+pub struct Key {
+    digest: Digest,
+    /// What the name of its entry begins with.
+    prefix: &'static str,
+}
 
 /// It stays whole if its entry is removed.
 pub struct Layer {
@@ -35,7 +43,7 @@ pub struct Record {
     #[n(0)]
     pub id: String,
     #[n(1)]
-    len: u64,
+    pub len: u64,
     #[n(2)]
     crc32: u32,
     /// If the step was denied a host, the grants that it had. With others, it may do something else.
@@ -51,15 +59,20 @@ pub struct Draft {
 
 impl Key {
     pub fn of(parts: &[&str]) -> Self {
-        Self(Digest::of(format!("{} {parts:?}", env!("CARGO_PKG_VERSION")).as_bytes()))
+        Self { digest: Digest::of(format!("{} {parts:?}", env!("CARGO_PKG_VERSION")).as_bytes()), prefix: "" }
+    }
+
+    /// A server's clients share no layer with its operator, and theirs have a cap.
+    pub fn for_client(self) -> Self {
+        Self { prefix: CLIENTS, ..self }
     }
 
     pub fn digest(&self) -> String {
-        self.0.to_string()
+        self.digest.to_string()
     }
 
     fn folder(&self, store: &Store) -> PathBuf {
-        store.root().join(FOLDER).join(self.digest().replace(':', "-"))
+        store.root().join(FOLDER).join(format!("{}{}", self.prefix, self.digest().replace(':', "-")))
     }
 }
 
@@ -67,6 +80,8 @@ pub fn find(store: &Store, key: &Key) -> Option<Layer> {
     let folder = key.folder(store);
     let record: Record = sealed::decode(&fs::read(folder.join(RECORD_FILE)).ok()?).ok()?;
     let file = File::open(folder.join(LAYER_FILE)).ok()?;
+    // For `trim_clients`.
+    let _ = file.set_modified(SystemTime::now());
     (file.metadata().ok()?.len() == record.len && checksum(&file).ok()? == record.crc32)
         .then_some(Layer { file, record })
 }
@@ -101,6 +116,25 @@ impl Draft {
         let _ = staging::rename(&folder, &key.folder(store));
         Ok(Layer { file, record })
     }
+}
+
+/// Removes the layers of a server's clients that were used longest ago, until the rest fit in `limit` bytes.
+pub fn trim_clients(store: &Store, limit: u64) -> Result<()> {
+    let mut layers = entries(&store.root().join(FOLDER))?;
+    layers
+        .retain(|entry| entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(CLIENTS.as_bytes())));
+    let mut layers: Vec<_> =
+        layers.into_iter().filter_map(|entry| Some((entry.join(LAYER_FILE).metadata().ok()?, entry))).collect();
+    layers.sort_by_key(|(facts, _)| Reverse((facts.mtime(), facts.mtime_nsec())));
+    let mut total = 0;
+    for (facts, entry) in layers {
+        // The folder and the record take room too.
+        total += facts.blocks() * 512 + (8 << 10);
+        if total > limit {
+            let _ = staging::discard(store, &entry);
+        }
+    }
+    Ok(())
 }
 
 /// Builds that are under way have opened what they need.

@@ -39,6 +39,11 @@ impl Context {
         Ok(Self { root, ignore: Ignore::default(), store, items: HashMap::new(), names: HashMap::new() })
     }
 
+    /// It has no files, since those of the store are always left out.
+    pub fn empty(store: &Store) -> Result<Self> {
+        Self::open(&store.folder("")?, store)
+    }
+
     pub fn ignoring(self, ignore: Ignore) -> Self {
         Self { ignore, ..self }
     }

@@ -1,18 +1,20 @@
 //! Carries out a plan, step by step, and takes from the cache what it can.
 
 use std::collections::HashMap;
+use std::io::Write;
 
 use super::cache::{self, Draft, Key, Layer};
 use super::context::Context;
 use super::copy::{self, Copier, sources};
 use super::options::BuildOptions;
-use super::plan::{Action, Files, Plan, RunMount, Step};
-use super::run::Runner;
+use super::plan::{Action, Files, Plan, RunMount};
+use super::run::{Outcome, Runner};
 use super::run_mounts::{Mounts, cache_key};
 use super::stage::{Bases, StageFiles};
 use super::tree::Tree;
 use crate::base::Result;
-use crate::store::{Store, image};
+use crate::store::Store;
+use crate::store::image::{self, Assembly};
 use crate::types::{GrantsInfo, Options};
 
 pub struct Engine<'a> {
@@ -55,7 +57,8 @@ impl<'a> Engine<'a> {
         for stage in &plan.stages {
             let mut files = self.inputs.files(&stage.base)?.branch();
             for (step, number) in stage.steps.iter().zip(&mut numbers) {
-                let layer = self.layer_of(step, &mut files, &format!("[{number}/{total}] {}", step.summary));
+                let title = format!("[{number}/{total}] {}", step.summary);
+                let layer = self.layer_of(&step.action, &mut files, &title, self.options.no_cache);
                 files.push(layer.map_err(|error| error.prefixed(&step.place))?);
             }
             self.inputs.stages.push(files);
@@ -81,10 +84,23 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn layer_of(&mut self, step: &Step, files: &mut StageFiles, title: &str) -> Result<Layer> {
-        let key = Key::of(&[&files.key.digest(), &format!("{:?}", step.action), &self.inputs.digest(&step.action)?]);
+    pub fn layer_of(&mut self, action: &Action, files: &mut StageFiles, title: &str, is_forced: bool) -> Result<Layer> {
+        let key = Key::of(&[&files.key.digest(), &format!("{action:?}"), &self.inputs.digest(action)?]);
+        self.cached_or_made(key, files, title, is_forced, |engine, image, layer| engine.perform(action, image, layer))
+    }
+
+    /// `make` writes the layer that `key` stands for, unless the cache has it.
+    pub fn cached_or_made(
+        &mut self,
+        key: Key,
+        files: &mut StageFiles,
+        title: &str,
+        is_forced: bool,
+        make: impl FnOnce(&mut Self, &mut Assembly, &mut dyn Write) -> Result<Outcome>,
+    ) -> Result<Layer> {
+        let key = if self.options.client.is_some() { key.for_client() } else { key };
         let grants = format!("{:?}", GrantsInfo::from(&self.machine.grants));
-        let cached = (!self.options.no_cache).then(|| cache::find(self.store, &key)).flatten();
+        let cached = (!is_forced).then(|| cache::find(self.store, &key)).flatten();
         if let Some(layer) =
             cached.filter(|layer| layer.record.denied_under.as_ref().is_none_or(|then| *then == grants))
         {
@@ -92,24 +108,25 @@ impl<'a> Engine<'a> {
             return Ok(layer);
         }
         self.options.log(title);
-        let (mut draft, image) = (Draft::new(self.store)?, files.assembly(self.store)?);
-        let mut was_denied = false;
-        match &step.action {
-            Action::Copy(copy) => {
-                copy::write(&mut draft.output, copy, self.inputs.tree(&copy.from)?, &mut image.builder)?
-            }
+        let mut draft = Draft::new(self.store)?;
+        let outcome = make(self, files.assembly(self.store)?, &mut draft.output)?;
+        files.try_out(self.store, draft.file()?)?;
+        draft.keep(self.store, &key, outcome.was_denied.then_some(grants))
+    }
+
+    fn perform(&mut self, action: &Action, image: &mut Assembly, layer: &mut dyn Write) -> Result<Outcome> {
+        match action {
+            Action::Copy(copy) => copy::write(layer, copy, self.inputs.tree(&copy.from)?, &mut image.builder)?,
             Action::MakeFolder { path, owner } => {
-                Copier::new(&mut draft.output, &mut image.builder, owner.as_deref(), None)?
-                    .make_folder(path.as_bytes())?;
+                Copier::new(layer, &mut image.builder, owner.as_deref(), None)?.make_folder(path.as_bytes())?;
             }
             Action::Run(run) => {
                 let mounts = Mounts::prepare(self.store, run, self.machine, &mut self.inputs, image)?;
                 let runner = Runner { store: self.store, options: self.options, machine: self.machine };
-                was_denied = runner.run(run, &mounts, image, &mut draft.output)?.was_denied;
+                return runner.run(run, &mounts, image, layer);
             }
         }
-        files.try_out(self.store, draft.file()?)?;
-        draft.keep(self.store, &key, was_denied.then_some(grants))
+        Ok(Outcome::default())
     }
 }
 

@@ -1,10 +1,12 @@
 //! Image builds. [`dockerfile`] makes a [`plan`], and the [`engine`] carries that out, without knowing its origin.
+//! [`steps`] drives the same engine for a server's clients.
 //!
 //! Each step yields a layer, which the [`cache`] keeps. The host makes those of a [`copy`] itself. A [`run`] boots
 //! the layers so far, and asks the guest what has changed.
 
 mod archive;
 mod cache;
+mod cancellation;
 mod context;
 mod copy;
 mod dockerfile;
@@ -17,6 +19,7 @@ mod plan;
 mod run;
 mod run_mounts;
 mod stage;
+pub mod steps;
 #[cfg(test)]
 mod tests;
 mod tree;

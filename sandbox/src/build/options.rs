@@ -1,10 +1,13 @@
 //! How an image is built.
 
 use std::fmt;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cancellation::Cancellation;
+use super::log::Lines;
 use crate::base::{Error, Result};
 use crate::types::Options;
 
@@ -27,6 +30,8 @@ pub struct BuildOptions {
     /// they are unset. A workspace and published ports are left out.
     pub machine: Options,
     listener: Option<Arc<Listener>>,
+    /// Set if the build is for a server's client.
+    pub(super) client: Option<Cancellation>,
 }
 
 type Listener = dyn Fn(&str) + Send + Sync;
@@ -35,6 +40,18 @@ impl BuildOptions {
     /// Tells `listener` of each step and of what it prints, in lines that are safe to print.
     pub fn on_log(&mut self, listener: impl Fn(&str) + Send + Sync + 'static) {
         self.listener = Some(Arc::new(listener));
+    }
+
+    /// Makes it a build for a server's client, whose log tells nothing of the host's network.
+    #[doc(hidden)]
+    pub fn for_client(&mut self, cancellation: Cancellation) {
+        self.client = Some(cancellation);
+    }
+
+    /// Logs what is written to it as a command's output.
+    #[doc(hidden)]
+    pub fn output(&self) -> impl Write + '_ {
+        Lines::new(|line| self.log(line))
     }
 
     pub(super) fn log(&self, line: &str) {

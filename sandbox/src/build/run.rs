@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::cache::Draft;
-use super::log::Lines;
 use super::options::BuildOptions;
 use super::plan::Run;
 use super::run_mounts::Mounts;
@@ -26,6 +26,7 @@ pub struct Runner<'a> {
     pub machine: &'a Options,
 }
 
+#[derive(Default)]
 pub struct Outcome {
     /// It asked for a host that it may not or could not reach, and succeeded all the same.
     pub was_denied: bool,
@@ -46,15 +47,24 @@ impl Runner<'_> {
             let (options, denied) = (self.options.clone(), Arc::clone(&denied));
             process.on_denial(move |denial| {
                 denied.store(true, Ordering::Relaxed);
-                options.log(&format!("cinderbox: {denial}"));
+                if options.client.is_none() {
+                    options.log(&format!("cinderbox: {denial}"));
+                }
             });
-            let lines = || Lines::new(|line| self.options.log(line));
-            Ok(process.wait(&mut lines(), &mut lines()))
+            if let Some(cancellation) = &self.options.client {
+                cancellation.watch(process.control());
+            }
+            Ok(process.wait(&mut self.options.output(), &mut self.options.output()))
         };
         let report = finish().unwrap_or_else(|error: Error| Report::from(&error));
         let reason = Reason::of_ending(report.ending);
         let caught_up = reason == Reason::Finished && instance.audit.as_ref().is_some_and(|audit| audit.catch_up());
         instance.end(reason, Some(&report), caught_up);
+        if self.options.client.is_some() {
+            for denial in instance.gateway.denials_since(Duration::ZERO) {
+                self.options.log(&denial.to_string());
+            }
+        }
         let was_denied = denied.load(Ordering::Relaxed);
         if report.status != 0 {
             return Err(failure(&report, was_denied));

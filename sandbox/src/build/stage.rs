@@ -6,12 +6,12 @@ use std::io::Seek;
 use std::rc::Rc;
 
 use cinderbox_rootfs::Builder;
-use cinderbox_snapshot::{IMAGE_FILE, Image};
+use cinderbox_snapshot::{IMAGE_FILE, Image, Snapshot};
 
 use super::cache::{Key, Layer};
 use crate::base::{Context, Error, Result, one_line};
-use crate::store::Store;
 use crate::store::image::{self, Assembly};
+use crate::store::{Store, snapshots};
 use crate::types::Options;
 
 /// The stored images that a build uses. Each is opened once, so the build does not mind if its name moves on.
@@ -65,6 +65,20 @@ pub struct StageFiles {
 impl StageFiles {
     pub fn empty() -> Self {
         Self { key: Key::of(&[]), base: None, layers: Vec::new(), assembled: None }
+    }
+
+    /// The image that the snapshot `name` has booted from, and its settings.
+    pub fn under_snapshot(store: &Store, name: &str) -> Result<(Self, Image)> {
+        let Snapshot { image: file, manifest, .. } = snapshots::open(store, name)?.1;
+        let info = manifest.guest.image;
+        let identity = format!("{} {} {}", info.name, info.len, info.crc32);
+        let key = Key::of(&[&identity]);
+        Ok((Self { key, base: Some(Rc::new(Base { file, info: info.clone(), identity })), ..Self::empty() }, info))
+    }
+
+    /// The length of all its layers.
+    pub fn added_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.record.len).sum()
     }
 
     /// For a stage that begins where this one ends.

@@ -11,21 +11,21 @@ use super::{BuildOptions, tree};
 use crate::base::Result;
 use crate::store::{Store, entries, image};
 
-struct Project {
-    folder: TempDir,
-    store: Store,
+pub struct Project {
+    pub folder: TempDir,
+    pub store: Store,
 }
 
 impl Project {
     /// The store lies inside the context, as it does for someone who builds their home.
-    fn new(script: &str) -> Self {
+    pub fn new(script: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let project = Self { store: Store::at(folder.path().join("store")).unwrap(), folder };
         project.sh(script);
         project
     }
 
-    fn sh(&self, script: &str) {
+    pub fn sh(&self, script: &str) {
         let status =
             Command::new("bash").args(["-ec", &format!("umask 022; {script}")]).current_dir(&self.folder).status();
         assert!(status.unwrap().success(), "{script}");
@@ -43,12 +43,16 @@ impl Project {
         Ok(steps.lock().unwrap().clone())
     }
 
-    /// Each entry is `folder/`, `link>target`, `name==first name` or `file=contents`, with what is unusual in its status.
     #[track_caller]
     fn outline(&self, text: &str) -> String {
         self.build("built", text).unwrap();
+        self.entries("built").join(" ")
+    }
+
+    /// Each is `folder/`, `link>target`, `name==first name` or `file=contents`, with what is unusual in its status.
+    pub fn entries(&self, name: &str) -> Vec<String> {
         let mut builder = Builder::new(tempfile::tempfile().unwrap());
-        builder.add_image(&File::open(image::find(&self.store, "built").unwrap().join("image")).unwrap()).unwrap();
+        builder.add_image(&File::open(image::find(&self.store, name).unwrap().join("image")).unwrap()).unwrap();
         let (mut lines, mut first_names) = (Vec::new(), std::collections::HashMap::new());
         let walked = tree::walk(&mut builder, b"", &mut |path, item, contents| {
             let (path, Entry { kind, status, .. }) = (tree::shown(path), item.entry);
@@ -66,7 +70,7 @@ impl Project {
             lines.push(line);
             Ok(())
         });
-        walked.map(|()| lines[1..].join(" ")).unwrap()
+        walked.map(|()| lines.split_off(1)).unwrap()
     }
 }
 

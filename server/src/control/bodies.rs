@@ -21,10 +21,10 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 
 /// The fields that a body has beyond those that we act on.
 #[derive(Default, Deserialize)]
-struct Others(BTreeMap<String, Value>);
+pub struct Others(BTreeMap<String, Value>);
 
 impl Others {
-    fn check(&self, harmless: &[&str]) -> Result<()> {
+    pub fn check(&self, harmless: &[&str]) -> Result<()> {
         let asking = self.0.iter().find(|(name, value)| !harmless.contains(&name.as_str()) && !is_blank(value));
         asking.map_or(Ok(()), |(name, _)| Err(Failure::unsupported(format_args!("the option {name}"))))
     }

@@ -10,7 +10,7 @@ use super::views;
 use crate::fleet::{Fleet, View};
 use crate::http::{self, Failure, Reply, Result, query};
 
-const PAGE: usize = 100;
+pub const PAGE: usize = 100;
 const NEXT_TOKEN: HeaderName = HeaderName::from_static("x-next-token");
 
 /// An item's time and id. A page's token is that of its last item, so that removals skip nothing.
@@ -59,7 +59,7 @@ fn states(uri: &Uri, is_paged: bool) -> Result<Vec<String>> {
 }
 
 /// The newest come first, unless `order` says otherwise.
-fn page<T>(uri: &Uri, mut items: Vec<(Place, T)>, most: usize, show: impl Fn(&str, &T) -> Value) -> Result<Reply> {
+pub fn page<T>(uri: &Uri, mut items: Vec<(Place, T)>, most: usize, show: impl Fn(&str, &T) -> Value) -> Result<Reply> {
     let limit = query(uri, "limit").map_or(Some(most), |text| text.parse().ok().filter(|limit| *limit > 0));
     let limit = limit.ok_or_else(|| Failure::invalid("limit must be a number from 1"))?.min(most);
     let ascends = match query(uri, "order").as_deref() {

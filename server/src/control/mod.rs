@@ -3,6 +3,7 @@
 mod bodies;
 mod ingress;
 mod lists;
+pub mod templates;
 mod usage;
 mod views;
 
@@ -10,7 +11,6 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use hyper::http::request::Parts;
-use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use self::bodies::{Connect, Create, Fork, NetworkUpdate, Pause, Refresh, Retention, Save, Timeout, parse};
@@ -28,7 +28,7 @@ pub async fn handle(request: Request, fleet: Arc<Fleet>, domain: Arc<Domain>) ->
     blocking(move || route(&fleet, &domain, &head, &body)).await
 }
 
-fn route(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Reply> {
+fn route(fleet: &Arc<Fleet>, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Reply> {
     let _working = fleet.work()?;
     let (method, path) = (head.method.as_str(), head.uri.path());
     let unsupported = || Failure::unsupported(format_args!("{method} {path}"));
@@ -37,10 +37,6 @@ fn route(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Re
         ("POST", ["sandboxes"]) => create(fleet, domain, head, body),
         ("GET", ["sandboxes"]) => lists::sandboxes(fleet, &head.uri, plain != path),
         ("GET", ["snapshots"]) => lists::snapshots(fleet, &head.uri),
-        ("DELETE", ["templates", id]) if *id != "tags" => {
-            fleet.delete_snapshot(&percent_decode_str(id).decode_utf8_lossy())?;
-            Ok(no_content())
-        }
         (_, ["sandboxes", "metrics"]) => Err(unsupported()),
         ("GET", ["sandboxes", id, "metrics"]) => {
             Ok(http::json(StatusCode::OK, &usage::samples(&*fleet.slot(id)?, &head.uri)?))
@@ -48,7 +44,7 @@ fn route(fleet: &Fleet, domain: &Domain, head: &Parts, body: &[u8]) -> Result<Re
         (_, ["sandboxes", id, rest @ ..]) => {
             act(fleet, domain, &*fleet.slot(id)?, (method, rest), body)?.ok_or_else(unsupported)
         }
-        _ => Err(unsupported()),
+        _ => templates::route(fleet, head, body)?.ok_or_else(unsupported),
     }
 }
 

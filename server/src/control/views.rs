@@ -71,7 +71,7 @@ fn identity(View { id, record, .. }: &View) -> Value {
     })
 }
 
-fn joined(mut first: Value, second: Value) -> Value {
+pub fn joined(mut first: Value, second: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (first.as_object_mut(), second) {
         fields.extend(more);
     }

@@ -18,6 +18,7 @@ mod slot;
 mod snapshots;
 mod start;
 mod stats;
+pub mod templates;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,6 +39,7 @@ use self::records::Records;
 pub use self::samples::Sample;
 pub use self::slot::{Slot, View};
 use self::snapshots::Snapshot;
+use self::templates::Templates;
 use crate::{Config, lock};
 
 /// How many seconds a sandbox lives unless its client says otherwise.
@@ -54,6 +56,7 @@ pub struct Fleet {
     /// For those on disk.
     saved: Capacity,
     pools: Pools,
+    templates: Templates,
     slots: Mutex<BTreeMap<String, Arc<Slot>>>,
     /// By their names in the store.
     snapshots: Mutex<BTreeMap<String, Snapshot>>,
@@ -79,12 +82,14 @@ impl Fleet {
     pub fn open(store: &Store, config: &Config) -> cinderbox_sandbox::Result<Arc<Self>> {
         let host = rustix::system::sysinfo();
         let memory = config.max_memory.unwrap_or(host.totalram.saturating_mul(host.mem_unit.into()));
+        let (ceiling, records) = (Ceiling::new(&config.policy)?, Records::open(store)?);
         let mut fleet = Self {
             store: store.clone(),
             options: config.options.clone(),
-            ceiling: Ceiling::new(&config.policy)?,
+            ceiling,
             max_lifetime: MaxLifetime(config.max_lifetime),
-            records: Records::open(store)?,
+            templates: Templates::open(&records.folder, config)?,
+            records,
             capacity: Capacity::new(Load { guests: config.max_sandboxes, memory }),
             saved: Capacity::new(Load { guests: config.max_saved, memory: 0 }),
             pools: Pools::default(),
@@ -107,6 +112,7 @@ impl Fleet {
         self.recover()?;
         drop(working);
         self.spawn("deadlines", Self::keep_deadlines)?;
+        self.spawn("templates", |fleet| fleet.keep_templates())?;
         while self.refill_one().map_err(|error| Error::new(ErrorKind::Host, error, ""))? {}
         self.spawn("pools", |fleet| fleet.keep_pools())
     }
@@ -115,6 +121,7 @@ impl Fleet {
     pub fn stop(&self) {
         *self.stopped.write().unwrap_or_else(PoisonError::into_inner) = true;
         while self.evict() {}
+        self.save_templates();
     }
 
     /// Hold the result while changing anything, and never two at once.

@@ -132,10 +132,7 @@ impl Records {
     /// Fails if another server has the store.
     pub fn open(store: &Store) -> Result<Self> {
         let folder = store.root().join("server");
-        let [sandboxes, snapshots] = ["sandboxes", "snapshots"].map(|name| Shelf(folder.join(name)));
-        for Shelf(path) in [&sandboxes, &snapshots] {
-            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("create", path))?;
-        }
+        let (sandboxes, snapshots) = (Shelf::open(folder.join("sandboxes"))?, Shelf::open(folder.join("snapshots"))?);
         let path = folder.join("lock");
         let lock = create(&path).map_err(failed("create", &path))?;
         match lock.try_lock() {
@@ -150,6 +147,12 @@ impl Records {
 }
 
 impl Shelf {
+    /// Creates the folder if it is missing.
+    pub fn open(path: PathBuf) -> Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(failed("create", &path))?;
+        Ok(Self(path))
+    }
+
     /// A record that is not `durable` survives the server, but perhaps not the host. Nor does a running sandbox.
     pub fn put(&self, name: &str, record: &impl Serialize, durable: bool) -> Result<()> {
         let bytes = serde_json::to_vec(&Versioned { version: VERSION, record }).expect("records have only text keys");
@@ -265,6 +268,12 @@ mod tests {
         check(include_str!("recorded/disk-only.json"), Some(disk_only));
         check(include_str!("recorded/paused.json"), Some(Record { created_at: Some(500), was_paused: true, ..record }));
         check(include_str!("recorded/unclaimed.json"), None::<Record>);
+    }
+
+    #[test]
+    fn a_template_is_as_recorded() {
+        let recorded = include_str!("recorded/template.json");
+        check(recorded, serde_json::from_str::<Versioned<crate::fleet::templates::Template>>(recorded).unwrap().record);
     }
 
     #[test]

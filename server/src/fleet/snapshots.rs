@@ -98,6 +98,15 @@ impl Fleet {
                 "a snapshot's name is a letter or digit, and up to 127 of those and ._-:/".into(),
             ));
         }
+        if self.template(name.split(':').next().unwrap_or(name)).is_ok() {
+            return Err(FleetError::Conflict(format!(
+                "{name} belongs to a template that was built; delete that first"
+            )));
+        }
+        self.check_not_operators(name)
+    }
+
+    pub(super) fn check_not_operators(&self, name: &str) -> Result<()> {
         if [BASE, CODE_INTERPRETER].contains(&name)
             || self.store.image(name).is_ok()
             || self.store.snapshot(name).is_ok()

@@ -66,6 +66,9 @@ impl Fleet {
                 (self.launch_unclaimed(&source, grants)?, lease)
             }
         };
+        if let Origin::Snapshot(_) = source.origin {
+            self.count_start(&record.template);
+        }
         self.hand_over(sandbox, lease, record.clone(), timeout)
     }
 
@@ -96,7 +99,8 @@ impl Fleet {
             let (user, workdir) = (Some("user".into()), Some("/home/user".into()));
             return Ok((image("default")?, Defaults { user, workdir, ..Defaults::default() }));
         }
-        let (name, defaults) = self.find_snapshot(template).unwrap_or_else(|| (template.into(), Defaults::default()));
+        let of_client = self.find_snapshot(template).or_else(|| self.find_built(template));
+        let (name, defaults) = of_client.unwrap_or_else(|| (template.into(), Defaults::default()));
         let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::Invalid);
         match self.store.snapshot(&name) {
             Ok(info) => {
@@ -108,6 +112,7 @@ impl Fleet {
             Err(error) if !is_absent(error.kind()) => Err(error.into()),
             Err(_) if template == CODE_INTERPRETER => self.resolve_interpreter(size),
             Err(_) if self.store.image(template).is_ok() => Ok((image(template)?, defaults)),
+            Err(_) if let Some(error) = self.missing_tag(template) => Err(error),
             Err(_) => Err(FleetError::NotFound(format!(
                 "the template {template:.100} was not found: it is neither an image nor a snapshot on this server, \
                  whose operator can add it with `cinderbox image pull`"

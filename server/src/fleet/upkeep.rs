@@ -25,6 +25,7 @@ impl Fleet {
         // A server that was killed during a save has left its layers.
         self.store.remove_unfinished();
         self.recover_snapshots()?;
+        self.recover_templates()?;
         for (id, record) in self.records.sandboxes.load::<Option<Record>>()? {
             let sandbox = self.find(&id)?;
             if sandbox.as_ref().is_some_and(|it| it.info().state == SandboxState::Elsewhere) {

@@ -1,7 +1,7 @@
 const assert = require('node:assert/strict')
 const { randomUUID } = require('node:crypto')
 const { test } = require('node:test')
-const { ALL_TRAFFIC, AuthenticationError, Sandbox, SandboxNotFoundError, Template, Volume } = require('e2b')
+const { ALL_TRAFFIC, AuthenticationError, Sandbox, SandboxNotFoundError, Volume } = require('e2b')
 const { create, stdout, until } = require('./common.cjs')
 
 test('sandboxes are described, listed in pages, and ended by a kill or a timeout', async (t) => {
@@ -55,6 +55,5 @@ test('a wrong key is refused, and what is not covered says so', async (t) => {
   await assert.rejects(Sandbox.create(wrong), AuthenticationError)
   await assert.rejects(Sandbox.kill(box.sandboxId, wrong), AuthenticationError)
   await assert.rejects(Volume.create('volume'), /not supported/)
-  await assert.rejects(Template.build(Template().fromTemplate('base'), 'built'), /not supported/)
   await assert.rejects(Sandbox.create({ network: { denyOut: ['127.0.0.2'] } }), /not supported/)
 })

@@ -1,6 +1,6 @@
 //! Makes the layer of a COPY, an ADD or a WORKDIR, on the host. No path in an image ever names a file of the host's.
 
-mod owner;
+pub mod owner;
 pub mod sources;
 
 use std::collections::{HashMap, HashSet};
@@ -130,7 +130,7 @@ impl<'a> Copier<'a> {
         })
     }
 
-    fn add(&mut self, mut entry: Entry, contents: &mut dyn Read) -> Result<()> {
+    pub fn add(&mut self, mut entry: Entry, contents: &mut dyn Read) -> Result<()> {
         let (parent, name) = split_last(&entry.path);
         self.make_folder(parent)?;
         let place = join(&resolve(self.image, parent)?, name);
@@ -153,7 +153,7 @@ impl<'a> Copier<'a> {
         tree::write(self.layer, entry, contents)
     }
 
-    fn is_folder(&mut self, path: &[u8]) -> Result<bool> {
+    pub fn is_folder(&mut self, path: &[u8]) -> Result<bool> {
         Ok(self.folders.contains(path) || tree::kind(self.image, path)? == Some(Kind::Folder))
     }
 

@@ -23,11 +23,16 @@ pub fn look_up(image: &mut dyn Tree, owner: &str) -> Result<(u32, u32)> {
     Ok((uid, gid))
 }
 
-/// The third and fourth fields of the line for `name`.
-fn numbers(image: &mut dyn Tree, kind: &str, file: &str, name: &str) -> Result<(u32, Option<u32>)> {
+/// The text of a file such as /etc/passwd. One that is missing is empty.
+pub fn read_accounts(image: &mut dyn Tree, file: &str) -> Result<String> {
     let (path, mut bytes) = (resolve(image, file.as_bytes())?, Vec::new());
     image.open(&path)?.take(MAX_ACCOUNTS).read_to_end(&mut bytes).on("read the image's", file.as_ref())?;
-    let text = String::from_utf8_lossy(&bytes);
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The third and fourth fields of the line for `name`.
+fn numbers(image: &mut dyn Tree, kind: &str, file: &str, name: &str) -> Result<(u32, Option<u32>)> {
+    let text = read_accounts(image, file)?;
     let found = text.lines().find_map(|line| {
         let mut fields = line.strip_prefix(name)?.strip_prefix(':')?.split(':').skip(1).map(|field| field.parse().ok());
         Some((fields.next()??, fields.next().flatten()))

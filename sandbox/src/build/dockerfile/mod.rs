@@ -2,15 +2,15 @@
 
 mod args;
 mod copy;
-mod expand;
+pub mod expand;
 mod flags;
 mod graph;
 mod lines;
 mod mounts;
 mod run;
-mod scope;
+pub mod scope;
 mod stage;
-mod state;
+pub mod state;
 mod syntax;
 #[cfg(test)]
 mod tests;
