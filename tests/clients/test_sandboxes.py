@@ -5,6 +5,7 @@ import e2b
 import pytest
 from e2b import SandboxQuery, SandboxState
 from host import until
+from serving import DOMAIN
 
 
 def listed(sdk, **query):
@@ -18,7 +19,7 @@ def test_a_sandbox_has_the_sdks_defaults_and_ends_when_killed(sdk, create):
     assert (info.template_id, info.metadata) == ("base", {"job": "größe"})
     assert (info.cpu_count, info.memory_mb) == (1, 512)
     assert abs(info.end_at - info.started_at - timedelta(seconds=300)).seconds <= 5
-    assert box.sandbox_domain == "localhost"
+    assert box.sandbox_domain == DOMAIN
     assert box.is_running()
     running = box.commands.run("sleep 600", background=True)
 

@@ -10,7 +10,7 @@ test('sandboxes are described, listed in pages, and ended by a kill or a timeout
   const info = await first.getInfo()
   assert.deepEqual([info.templateId, info.state, info.metadata], ['base', 'running', metadata])
   assert.ok(Math.abs(info.endAt - info.startedAt - 300_000) <= 5000)
-  assert.equal(first.sandboxDomain, 'localhost')
+  assert.equal(first.sandboxDomain, process.env.E2B_DOMAIN)
   assert.equal((await first.getMetrics())[0].cpuCount, 1)
   const [paginator, pages] = [Sandbox.list({ query: { metadata }, limit: 1 }), []]
   while (paginator.hasNext) pages.push((await paginator.nextItems()).map((it) => it.sandboxId))
