@@ -16,5 +16,6 @@ def case(file):
 @pytest.mark.parametrize("file", [case(file) for file in FILES])
 def test_javascript(server, file):
     sites = {"ALLOWED_SITES": " ".join(server.allowed), "BARRED_SITE": server.barred}
-    command = ["node", "--test-reporter=spec", file]
+    # After a refused `runCode`, the SDK leaves a timer that would keep Node waiting.
+    command = ["node", "--test-reporter=spec", "--test-force-exit", file]
     subprocess.run(command, env=os.environ | sites, timeout=TIMEOUT, check=True)
