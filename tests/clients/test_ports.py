@@ -291,6 +291,7 @@ def test_traffic_with_the_token_wakes_a_sandbox_and_a_fork_has_its_own(http):
         assert traffic(Sandbox.connect(box.sandbox_id)) == traffic(box)
         (fork,) = box.fork()
         with fork:
+            assert box.sandbox_id[:10] not in fork.get_host(8000)
             assert http.get(url(fork), headers=traffic(box)).status_code == 403
             assert http.get(url(fork), headers=traffic(fork)).status_code == 200
 

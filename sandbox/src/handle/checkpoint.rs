@@ -12,7 +12,7 @@ use crate::base::{Context, Error, Result, now, path_from_bytes, random_name, to_
 use crate::instance::{Resolved, disk_only};
 use crate::store::staging::Staging;
 use crate::store::staging::replace::replace;
-use crate::store::{Store, link, snapshots};
+use crate::store::{Store, check_name, link, snapshots};
 use crate::supervisor::wire::{Note, Request, Terms};
 use crate::types::{Grants, SaveOptions};
 use crate::vm::{Source, host};
@@ -49,7 +49,13 @@ impl Sandbox {
     /// unchanged memory and disk, and inherit its settings and grants, but no published port.
     /// Each has its whole time to live anew.
     pub fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
-        let forks = self.start_forks(count).inspect_err(|error| self.log_failure(error))?;
+        self.fork_with_names(count, || format!("{:.54}-{:.8}", self.name(), random_name()))
+    }
+
+    /// Like [`fork`](Self::fork), for a caller whose forks must not give their parent's name away.
+    #[doc(hidden)]
+    pub fn fork_with_names(&self, count: usize, new_name: impl Fn() -> String) -> Result<Vec<Sandbox>> {
+        let forks = self.start_forks(count, new_name).inspect_err(|error| self.log_failure(error))?;
         self.log(forks.iter().map(|fork| Note::Forked(Text::new(fork.name()))).collect());
         Ok(forks)
     }
@@ -101,7 +107,7 @@ impl Sandbox {
         Ok(kept.unwrap_or_default())
     }
 
-    fn start_forks(&self, count: usize) -> Result<Vec<Sandbox>> {
+    fn start_forks(&self, count: usize, new_name: impl Fn() -> String) -> Result<Vec<Sandbox>> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::invalid(
                 format!("cannot make {count} forks at once"),
@@ -110,7 +116,7 @@ impl Sandbox {
         }
         let (checkpoint, mut forks) = (self.checkpoint()?, Vec::new());
         for _ in 0..count {
-            match checkpoint.fork() {
+            match checkpoint.fork(&new_name()) {
                 Ok(fork) => forks.push(fork),
                 Err(error) => {
                     forks.iter().for_each(|fork| drop(fork.remove()));
@@ -143,9 +149,9 @@ impl Checkpoint {
         self.start(&self.name, &self.grants, self.transient)
     }
 
-    fn fork(&self) -> Result<Sandbox> {
-        let name = format!("{:.54}-{:.8}", self.name, random_name());
-        self.start(&name, &Grants { ports: Vec::new(), ..self.grants.clone() }, false)
+    fn fork(&self, name: &str) -> Result<Sandbox> {
+        check_name("sandbox", name)?;
+        self.start(name, &Grants { ports: Vec::new(), ..self.grants.clone() }, false)
     }
 
     fn start(&self, name: &str, grants: &Grants, transient: bool) -> Result<Sandbox> {

@@ -86,7 +86,7 @@ impl Fleet {
             idempotency: None,
             ..Record::clone(&parent)
         };
-        let forks = running.sandbox.fork(count)?.into_iter().zip(leases);
+        let forks = running.sandbox.fork_with_names(count, new_id)?.into_iter().zip(leases);
         Ok(forks.map(|(sandbox, lease)| self.hand_over(sandbox, lease, record.clone(), timeout)).collect())
     }
 
@@ -142,7 +142,7 @@ impl Fleet {
 
     /// Its record comes first, so that the next server removes it if this one dies.
     pub(super) fn launch_unclaimed(&self, source: &Source, grants: Grants) -> Result<Sandbox> {
-        let id = format!("i{}", credentials::random::<10>());
+        let id = new_id();
         self.records.sandboxes.put(&id, &None::<Record>, false)?;
         self.launch(&id, source, grants).inspect_err(|_| self.records.sandboxes.remove(&id))
     }
@@ -208,4 +208,9 @@ impl Fleet {
         }
         Arc::new(RunningSandbox { sandbox, env, user, workdir, command_timeout, envd: Default::default() })
     }
+}
+
+/// An id opens a sandbox's public ports, so none may follow from another, not even a fork's from its parent's.
+fn new_id() -> String {
+    format!("i{}", credentials::random::<10>())
 }
