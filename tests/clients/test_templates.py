@@ -132,13 +132,13 @@ def test_only_changed_and_forced_steps_run_again(name, tmp_path):
 def test_a_dockerfile_builds_with_the_async_client(name, tmp_path):
     (tmp_path / "a.txt").write_text("a\n")
     (tmp_path / "Dockerfile").write_text(
-        "FROM small\nARG N=2\nENV PRICE=\\$$N\nWORKDIR /app\nCOPY *.txt ./\nRUN <<EOF\nid -un >>a.txt\nEOF\n"
+        "FROM small\nARG N=2\nENV PRICE=${N}0\nWORKDIR /app\nCOPY *.txt ./\nRUN <<EOF\nid -un >>a.txt\nEOF\n"
     )
     template = AsyncTemplate(file_context_path=tmp_path).from_dockerfile(
         str(tmp_path / "Dockerfile")
     )
     Blocking(AsyncTemplate).build(template, name, cpu_count=2, memory_mb=1024)
-    assert output(name, "id -un; cat a.txt; echo $PRICE") == "user\na\nroot\n$2\n"
+    assert output(name, "id -un; cat a.txt; echo $PRICE") == "user\na\nroot\n20\n"
 
 
 @slow
