@@ -62,6 +62,7 @@ fn copying() -> Value {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_built_template_outlives_its_server_and_an_unfinished_build_leaves_nothing() {
     let (served, _scratch) = small_store();
     let (mut server, images) = (served.serve(&[]), served.stored("tags"));
