@@ -23,7 +23,7 @@ def test_an_agent_keeps_its_state_past_an_error_and_answers(fuller_image):
         tools=[],
         model=model,
         executor_type="e2b",
-        additional_authorized_imports=["pandas"],
+        executor_kwargs={"timeout": 3600},
     ) as agent:
         prices = {"apple": 40, "plum": 2}
         answer = agent.run("Add up the prices.", additional_args={"prices": prices})
