@@ -153,6 +153,11 @@ impl<'a> Copier<'a> {
         tree::write(self.layer, entry, contents)
     }
 
+    /// How many the layer has, with those that its paths imply.
+    pub fn folder_count(&self) -> usize {
+        self.folders.len()
+    }
+
     pub fn is_folder(&mut self, path: &[u8]) -> Result<bool> {
         Ok(self.folders.contains(path) || tree::kind(self.image, path)? == Some(Kind::Folder))
     }

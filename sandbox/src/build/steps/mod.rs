@@ -55,7 +55,8 @@ pub enum Base {
     UnderSnapshot(String),
 }
 
-/// Paths in the image may be relative to the working folder, or else to the user's home.
+/// Paths in the image may be relative to the working folder, or else to the user's home. Variables in them and in
+/// users' names are expanded.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "the fields are those of a Dockerfile's instructions")]
 pub enum Step {
@@ -139,6 +140,8 @@ impl<'a> Build<'a> {
         match step {
             Step::Run { command, user } => self.run(command, user.as_deref(), &title)?,
             Step::Copy { archive, source, destination, owner, permissions } => {
+                let destination = &self.expand(destination)?;
+                let owner = owner.as_deref().map(|owner| self.expand(owner)).transpose()?;
                 let mut upload = Upload::open(archive, self.max_bytes)?;
                 let (user, workdir) = (self.settings.user.clone(), self.settings.workdir.clone());
                 let owner = owner.as_deref().or(user.as_deref());
@@ -158,14 +161,16 @@ impl<'a> Build<'a> {
                 self.set_variables(pairs)?;
             }
             Step::Workdir(path) => {
+                let path = &self.expand(path)?;
                 let folder = if path.starts_with('/') { String::new() } else { self.folder()? };
                 let path = absolute(&folder, path);
                 self.perform(&Action::MakeFolder { path: path.clone(), owner: self.settings.user.clone() }, &title)?;
                 self.settings.workdir = Some(path);
             }
             Step::User(user) => {
-                self.add_user(user, &title)?;
-                self.settings.user = Some(user.clone());
+                let user = self.expand(user)?;
+                self.add_user(&user, &title)?;
+                self.settings.user = Some(user);
             }
         }
         if self.files.added_bytes() > self.max_bytes {
@@ -236,25 +241,31 @@ impl<'a> Build<'a> {
     fn set_variables(&mut self, pairs: &[(String, String)]) -> Result<()> {
         let budget = Budget::new();
         let mut state = State::new("", &self.settings, Scope::new('\\', &budget));
-        let mut before = state.scope.clone();
-        if pairs.iter().any(|(_, value)| value.contains("$HOME") || value.contains("${HOME")) {
-            before.args.set("HOME", &self.home()?);
-        }
+        let before = self.scope(&budget, pairs.iter().map(|(_, value)| &**value))?;
         for (name, value) in pairs {
             if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
                 let message = format!("{:?} cannot be set as a variable", one_line(name));
                 return Err(Error::invalid(message, "give a name without =, and put no NUL in it or in its value"));
             }
-            // A backslash is plain text, except before a dollar sign.
-            let escaped = value.replace('\\', r"\\").replace(r"\\$", r"\$");
-            let expanded = expand::document(&escaped, &before);
-            let expanded =
-                expanded.map_err(|error| error.with_remedy(r"write \$ for a dollar sign that is plain text"))?;
-            state.scope.env.set(name, &expanded);
+            state.scope.env.set(name, &expanded(value, &before)?);
             state.check_size()?;
         }
         self.settings = state.settings();
         Ok(())
+    }
+
+    /// The SDKs leave a Dockerfile's variables to the server.
+    fn expand(&mut self, text: &str) -> Result<String> {
+        expanded(text, &self.scope(&Budget::new(), [text].into_iter())?)
+    }
+
+    /// It has HOME only if one of `texts` asks for that, since finding it takes a copy of the image.
+    fn scope<'b, 't>(&mut self, budget: &'b Budget, mut texts: impl Iterator<Item = &'t str>) -> Result<Scope<'b>> {
+        let mut scope = State::new("", &self.settings, Scope::new('\\', budget)).scope;
+        if texts.any(|text| text.contains("$HOME") || text.contains("${HOME")) {
+            scope.args.set("HOME", &self.home()?);
+        }
+        Ok(scope)
     }
 
     fn folder(&mut self) -> Result<String> {
@@ -264,6 +275,13 @@ impl<'a> Build<'a> {
     fn home(&mut self) -> Result<String> {
         accounts::home(&mut self.files.assembly(self.store)?.builder, self.settings.user.as_deref())
     }
+}
+
+/// A backslash is plain text, except before a dollar sign.
+fn expanded(text: &str, scope: &Scope) -> Result<String> {
+    let escaped = text.replace('\\', r"\\").replace(r"\\$", r"\$");
+    expand::document(&escaped, scope)
+        .map_err(|error| error.with_remedy(r"write \$ for a dollar sign that is plain text"))
 }
 
 /// One line for the log. It leaves out the values of variables.

@@ -37,6 +37,8 @@ fn an_upload_loses_the_part_of_its_paths_that_its_source_spells_out() {
         ("a/b/f", r"a\b\f", "new/", "home/user/new/ home/user/new/f=1"),
         ("a/b a/b/f a/b/g", "a/b/", "/app", "app/f=1 app/g==app/f"),
         ("a/b a/b/f a/l", "a/*", "/new", "new/ new/b/ new/b/f=1 new/l>/none"),
+        ("a/b/f", "a/b/*f", "/new", "new=1"),
+        ("a/b/f", "a/b/*", "${NONE:-/new}", "new/ new/f=1"),
         ("a/b/f", "**/f", "/", "a/ a/b/ a/b/f=1"),
         ("a/?c?/h", r"a/\[c\]/h", "/new", "new=2"),
         (". a/l", ".", "/app", "app/a/ app/a/l>/none"),
@@ -75,8 +77,8 @@ fn users_folders_and_variables_follow_the_steps() {
         Step::User("ann".into()),
         env(&[("A", "$HOME"), ("B", r"\$A 'a\b' $(c) ${D:-d}")]),
         Step::Workdir("x".into()),
-        Step::User("bob:1000".into()),
-        Step::Workdir("../y".into()),
+        Step::User("${NONE:-bob}:1000".into()),
+        Step::Workdir("$A/x/../y".into()),
         env(&[("A", "$A/bin")]),
     ];
     let expected = "app/x/(1000:1000) app/y/(1002:1000) home/bob/(1002:1002) home/bob/.profile=1(1002:1002) \

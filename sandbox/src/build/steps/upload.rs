@@ -15,11 +15,15 @@ use crate::build::tree::{Tree, join, resolve, split_last};
 
 /// Each is held in memory until the build ends.
 const MAX_ENTRIES: u64 = 500_000;
+/// One entry's path can imply hundreds.
+const MAX_FOLDERS: usize = 100_000;
 
 pub struct Upload {
     file: File,
     /// For its files, with their holes and headers.
     max_bytes: u64,
+    /// How many entries it had when it was last read.
+    count: u64,
 }
 
 /// Where the files go, and as whose.
@@ -37,7 +41,7 @@ impl Upload {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::invalid("its files are no longer on the server", "build again, which uploads them"))
             }
-            opened => Ok(Self { file: opened.to("open its files")?, max_bytes }),
+            opened => Ok(Self { file: opened.to("open its files")?, max_bytes, count: 0 }),
         }
     }
 
@@ -65,6 +69,9 @@ impl Upload {
             matches!(target.destination.rsplit('/').next(), Some("" | "." | "..")) || copier.is_folder(&destination)?;
         let source = with_plain_slashes(source);
         let source = split_path(source.as_bytes())?;
+        // As in a Dockerfile, `*.jar` can stand for one file. A bare star stands for the contents of a folder.
+        let is_one_match =
+            self.count == 1 && !is_folder && source.last().is_some_and(|name| !matches!(*name, b"*" | b"**"));
         let place_of = |path: &[u8], kind: &Kind| -> Result<Vec<u8>> {
             let names = split_path(path)?;
             let shared = names.iter().zip(&source).take_while(|(name, written)| name == written).count();
@@ -72,10 +79,14 @@ impl Upload {
                 below if below.is_empty() && is_folder && *kind != Kind::Folder => {
                     join(&destination, split_last(&names.join(&b'/')).1)
                 }
+                _ if is_one_match && names.len() == shared + 1 && *kind != Kind::Folder => destination.clone(),
                 below => join(&destination, &below),
             })
         };
         self.read(|mut entry, contents| {
+            if copier.folder_count() > MAX_FOLDERS {
+                return Err(Error::invalid(format!("it has over {MAX_FOLDERS} folders"), "copy less in one step"));
+            }
             entry.path = place_of(&entry.path, &entry.kind)?;
             if entry.kind == Kind::Folder && entry.path == destination {
                 return copier.make_folder(&destination);
@@ -105,6 +116,7 @@ impl Upload {
             count += 1;
             if count > MAX_ENTRIES || bytes > self.max_bytes { Err(too_large()) } else { visit(entry, contents) }
         });
+        self.count = count;
         match read {
             _ if tar.limit() == 0 => Err(too_large()),
             Ok(()) if count == 0 => Err(unreadable("it has no files")),

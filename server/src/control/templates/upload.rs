@@ -36,7 +36,10 @@ pub async fn receive(uploads: Arc<Uploads>, hash: String, request: Request) -> R
     let no_length = || Failure::new(StatusCode::LENGTH_REQUIRED, "an upload needs a Content-Length");
     let length = body.size_hint().exact().ok_or_else(no_length)?;
     let mut receiver = blocking(move || uploads.receive(&hash, length)).await.map_err(|error| match error {
-        FleetError::Full(message) => Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message),
+        // The SDKs show only the status, so the log has to tell why.
+        FleetError::Full(message) => {
+            Failure { remedy: Some(message.clone()), ..Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message) }
+        }
         other => other.into(),
     })?;
     while let Some(chunk) = http::next_chunk(&mut body).await? {

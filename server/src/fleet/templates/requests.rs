@@ -132,7 +132,11 @@ impl Fleet {
             return Err(FleetError::Conflict(format!("the name {name} is reserved; choose another")));
         }
         for reference in [name.into()].into_iter().chain(tags.iter().map(|tag| format!("{name}:{tag}"))) {
-            self.check_not_operators(&reference)?;
+            // A build may have pulled an image of its own template's name since.
+            let is_clients = |it: &Template| split(&reference).1.is_none_or(|tag| it.tags.contains_key(tag));
+            if !self.catalog().find(name).is_some_and(|it| !it.tags.is_empty() && is_clients(it)) {
+                self.check_not_operators(&reference)?;
+            }
             if self.find_snapshot(&reference).is_some() {
                 return Err(FleetError::Conflict(format!("{reference} is a snapshot's name; delete that first")));
             }
