@@ -192,12 +192,17 @@ impl Client {
         Ok(signed::handle(request, running).await)
     }
 
-    /// The SDKs send the access token only to some of these routes.
+    /// The SDKs send the access token only to `/execute`. The traffic token, which a client may hand out, runs no code.
     async fn code(&self, request: Request, id: &str) -> Result<Reply> {
-        let (slot, complaint) = (self.slot(id)?, "the request has neither of this sandbox's tokens");
-        self.check(header(&request, ACCESS_TOKEN), &slot.token, complaint).or_else(|_| {
-            self.check(header(&request, TRAFFIC_TOKEN), &credentials::traffic_token(&slot.token), complaint)
-        })?;
+        let slot = self.slot(id)?;
+        let access =
+            self.check(header(&request, ACCESS_TOKEN), &slot.token, "X-Access-Token is not this sandbox's token");
+        if access.is_err() && request.uri().path() != "/execute" {
+            let complaint = "the request has neither of this sandbox's tokens";
+            self.check(header(&request, TRAFFIC_TOKEN), &credentials::traffic_token(&slot.token), complaint)?;
+        } else {
+            access?;
+        }
         let running = self.wake(&slot).await?.ok_or_else(|| gone(id))?;
         Ok(envd::code::handle(request, running).await)
     }

@@ -75,11 +75,17 @@ def test_a_result_comes_in_each_form_that_it_has(box):
         class Rich:
             def _repr_html_(self): return '<b>x</b>'
             def _repr_png_(self): return bytes(range(256))
+            def _repr_latex_(self): raise ValueError
+            def _repr_mimebundle_(self, include, exclude): return {'text/markdown': 'm'}
         display(Rich())
         {'a': [1, float('nan')]}
     """
     shown, main = box.run_code(code).results
-    assert (shown.is_main_result, shown.html) == (False, "<b>x</b>")
+    assert (shown.is_main_result, shown.html, shown.markdown) == (
+        False,
+        "<b>x</b>",
+        "m",
+    )
     assert base64.b64decode(shown.png) == bytes(range(256))
     assert (main.is_main_result, main.json) == (True, {"a": [1, None]})
 
@@ -90,7 +96,10 @@ def test_bash_keeps_its_state_and_a_cell_has_variables_of_its_own(box):
         "it's $(a)\n!b\n"
     )
     assert stdout(box, "echo $PWD $y ${ONCE-gone}", language="bash") == "/tmp 2 gone\n"
-    assert box.run_code("(exit 3)", language="bash").error.value == "exit status 3"
+    assert (
+        box.run_code("PROMPT_COMMAND=:; (exit 3)", language="bash").error.value
+        == "exit status 3"
+    )
     look = "import os; os.environ.get('ONCE', 'gone')"
     assert [text(box, look, envs={"ONCE": "1"}), text(box, look)] == ["1", "gone"]
 
@@ -138,6 +147,11 @@ def test_another_sandboxs_tokens_open_no_context(server, box, create):
             for tokens in ({}, theirs, {"X-API-Key": server.key}):
                 reply = client.request(method, path, headers=tokens, json={"code": "1"})
                 assert reply.status_code in (401, 403), (path, tokens)
+        own = {"E2B-Traffic-Access-Token": box.traffic_access_token}
+        assert client.get("/contexts", headers=own).status_code == 200
+        assert (
+            client.post("/execute", headers=own, json={"code": "1"}).status_code == 401
+        )
     text(box, "secret = 1")
     assert other.run_code("secret").error.name == "NameError"
     assert stdout(other, DRAW) != stdout(box, DRAW)
@@ -187,7 +201,19 @@ def test_a_context_outlives_its_process(box):
     context = box.create_code_context()
     error = box.run_code("import os; os._exit(3)", context=context).error
     assert error.name == "KernelDied" and "status 3" in error.value
-    assert text(box, "1 + 1", context=context) == "2"
+    assert text(box, "kept = 1; 1 + 1") == "2"
+    greedy = "hoard = []\nwhile True: hoard.append(b'x' * 2**24)"
+    assert "lack of memory" in box.run_code(greedy, context=context).error.value
+    assert [text(box, "1 + 1", context=context), text(box, "kept")] == ["2", "1"]
+
+
+@slow
+def test_the_interpreter_comes_back_after_it_was_killed_or_the_guest_booted(create):
+    box = create()
+    box.commands.run("pkill -KILL -f '[c]inderbox-code'", user="root")
+    assert text(box, "open('kept', 'w').write('abc')") == "3"
+    box.pause(mode="filesystem")
+    assert text(box.connect(request_timeout=TIMEOUT), "open('kept').read()") == "abc"
 
 
 @slow
@@ -251,3 +277,20 @@ def test_a_sandbox_that_is_killed_under_a_cell_is_said_to_be(create):
     with pytest.raises(TimeoutException, match="killed"):
         code = "print(1); __import__('time').sleep(9999)"
         box.run_code(code, on_stdout=lambda _: box.kill())
+
+
+@slow
+def test_a_cell_that_a_pause_cuts_off_does_not_resume_its_sandbox(create):
+    box = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    code = "kept = 1; print(1, end='', flush=True); __import__('time').sleep(9999)"
+    execution = box.run_code(code, on_stdout=lambda _: box.pause())
+    assert execution.error.name == "SandboxPaused"
+    assert box.get_info().state == e2b.SandboxState.PAUSED
+    assert text(box, "kept") == "1"
+
+
+@slow
+def test_a_new_context_has_the_users_new_groups(box):
+    box.commands.run("usermod -aG audio user", user="root")
+    context = box.create_code_context(language="bash")
+    assert "audio" in stdout(box, "id -Gn", context=context)

@@ -231,7 +231,7 @@ def test_a_build_cannot_reach_beyond_the_ceiling(name):
     with pytest.raises(e2b.BuildException, match="raises `memory`"):
         Template.build(base, name, memory_mb=2048)
     assert not Template.exists(name)
-    for operators in ["base", "default", "code-interpreter-v1", "default:mine"]:
+    for operators in ["base", "default", "default:mine"]:
         with pytest.raises(e2b.BuildException, match="^409"):
             Template.build(base, operators)
     assert [

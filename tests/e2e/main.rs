@@ -6,6 +6,7 @@ mod baselines;
 mod bench;
 mod builds;
 mod clocks;
+mod code;
 mod commits;
 mod copy;
 mod damage;

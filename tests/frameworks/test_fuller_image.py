@@ -61,6 +61,11 @@ def test_node_keeps_its_state_through_an_error_and_an_interrupt(
 
     first = f"import path from 'path'; let x{type} = await Promise.resolve(1); console.log(path.sep)"
     assert "".join(run(interpreter, first, language=language).logs.stdout) == "/\n"
+    code = "[await import('os').then((os) => os.type()), `import('os')`]"
+    assert run(interpreter, code, language=language).results[0].json == [
+        "Linux",
+        "import('os')",
+    ]
     error = interpreter.run_code("throw new RangeError('r')", language=language).error
     assert (error.name, error.value) == ("RangeError", "r")
     with pytest.raises(Enough):

@@ -110,6 +110,9 @@ fn a_paused_sandbox_resumes() {
     let server = upgrade(released, &served, &[]);
     assert_keeps(&details(&server, &sandbox), &before);
     assert_eq!(Access::of(&server.on(&sandbox, "POST /v2{}/connect", json!({ "timeout": 3000 })).expect(201)), sandbox);
+    let headers = [("E2b-Sandbox-Id", &*sandbox.0), ("X-Access-Token", &*sandbox.1), ("E2b-Sandbox-Port", "49999")];
+    let refusal = server.send("POST /execute", &headers, br#"{"code":"1"}"#).expect(400);
+    assert!(refusal["message"].as_str().unwrap().contains("agent is too old"), "{refusal}");
     assert_whole(&server, &sandbox);
     server.on(&sandbox, "DELETE {}", Value::Null).expect(204);
     assert!(served.0.names(&["ls"]).is_empty() && served.0.names(&["snapshot", "ls"]).is_empty());

@@ -22,17 +22,22 @@ class Account(NamedTuple):
 
 class Caller:
     def __init__(self, request: Any) -> None:
-        self.account = look_up(request["user"] or "")
-        self.folder: str = os.path.join(self.account.home, request["folder"] or "")
+        self.user: str = request["user"] or ""
+        home = home_of(self.user)
+        self.folder: str = os.path.join(home, request["folder"] or "")
         # A clone has another.
         self.sandbox: str = request["sandbox"]
-        self.env: dict[str, str] = {"HOME": self.account.home, **request["env"]}
+        self.env: dict[str, str] = {"HOME": home, **request["env"]}
         # pip puts a user's programs there.
-        own_programs = os.path.join(self.account.home, ".local/bin")
+        own_programs = os.path.join(home, ".local/bin")
         self.env["PATH"] = f"{self.env.get('PATH', DEFAULT_PATH)}:{own_programs}"
 
 
 @functools.cache
+def home_of(spec: str) -> str:
+    return look_up(spec).home
+
+
 def look_up(spec: str) -> Account:
     """`spec` is `USER[:GROUP]`, each a name or a number. A number needs no entry."""
     user, _, group = spec.partition(":")

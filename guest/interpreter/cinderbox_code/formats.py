@@ -30,16 +30,22 @@ def describe(value: Any) -> dict[str, Any]:
     for method, mime in METHODS.items():
         if (form := call(value, method)) is not None:
             bundle[mime] = form
-    if isinstance(forms := call(value, "_repr_mimebundle_"), dict):
+    if isinstance(
+        forms := call(value, "_repr_mimebundle_", include=None, exclude=None), dict
+    ):
         bundle.update(forms)
     return complete(bundle, value)
 
 
-def call(value: Any, method: str) -> Any:
+def call(value: Any, method: str, **options: None) -> Any:
     # The type is asked, because some objects claim to have every attribute.
     if not hasattr(type(value), method):
         return None
-    form = getattr(value, method)()
+    try:
+        form = getattr(value, method)(**options)
+    except Exception:  # noqa: BLE001
+        # The value still has its other forms.
+        return None
     return form[0] if isinstance(form, tuple) else form
 
 

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .caller import Caller
+from .caller import Caller, look_up
 from .languages import Cell, Language
 
 READ_SIZE = 1 << 16
@@ -80,7 +80,7 @@ class Kernel:
     def _start(
         self, channel: socket.socket, folder: str, caller: Caller
     ) -> subprocess.Popen[bytes]:
-        uid, gid, groups, _ = caller.account
+        uid, gid, groups, _ = look_up(caller.user)
         for output in self.outputs:
             # Programs open them anew as /dev/stdout and /dev/stderr.
             os.fchown(output.writer, uid, gid)

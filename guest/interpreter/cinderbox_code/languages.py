@@ -18,18 +18,23 @@ from .host import Refusal, encode
 PACKAGE = os.path.dirname(__file__)
 # Cells read from /dev/null, and the socket becomes descriptor 3.
 MOVE_SOCKET = ["/bin/sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh"]
-# PROMPT_COMMAND runs after an interrupt too.
+# PROMPT_COMMAND runs after an interrupt too. It is set again after each cell, which may have sourced a profile.
 BASH_PREAMBLE = rb"""
 __cell_keep() {
   __cell_undo+="unset $1; "
   [[ ! -v $1 ]] || __cell_undo+="export $1=${!1@Q}; "
 }
 __cell_done() {
-  builtin printf '\n{"done":%d,"status":%d}\n' "${__cell-0}" "$?" >&0
+  builtin printf '\n{"done":%d,"status":%d}\n' "${__cell-0}" "${__cell_status:-$?}" >&0
   builtin eval "${__cell_undo-}"
-  __cell_undo= PS1= PS2=
+  __cell_undo= __cell_status= PS1= PS2=
 }
-PROMPT_COMMAND='{ __cell_done; } 2>/dev/null'; exec 2>&3 3>&-
+__cell_hook() {
+  __cell_status=$?
+  builtin unset PROMPT_COMMAND
+  PROMPT_COMMAND='{ __cell_done; } 2>/dev/null'
+}
+__cell_hook; exec 2>&3 3>&-
 """
 
 
@@ -79,13 +84,16 @@ class Bash(Language):
             unset = f"unset {quote(name)}"
             steps.append(unset if value is None else export(name, value))
         for name, value in cell.env.items():
-            if name.isascii() and name.isidentifier():
+            if name.isascii() and name.isidentifier() and name != "PROMPT_COMMAND":
                 steps += [f"__cell_keep {name}", export(name, value)]
         if cell.reseeds:
             steps.append(f"RANDOM={int.from_bytes(os.urandom(4), 'little')}")
         steps.append(f"builtin printf '\\n{{\"began\":{cell.number}}}\\n' >&0")
         run = f"builtin source /dev/fd/9 9<<<{quote(cell.code)} </dev/null"
-        return f"{{ {'; '.join(steps)}; }} 2>/dev/null; {run}\n".encode()
+        before, after = "; ".join(steps), "__cell_hook"
+        return (
+            f"{{ {before}; }} 2>/dev/null; {run}; {{ {after}; }} 2>/dev/null\n".encode()
+        )
 
 
 def export(name: str, value: str) -> str:

@@ -53,7 +53,10 @@ function withoutImports(code) {
     const loads = targets.map((target) => `var ${target} = await __import(${name});`);
     return indent + (loads.join(" ") || `void await __import(${name});`);
   };
-  return (isScript(code) ? code : code.replace(IMPORT, call)).replace(/\bawait import\(/g, "await __import(");
+  const script = isScript(code) ? code : code.replace(IMPORT, call);
+  // A stray sign leaves a script whole only inside a string or a comment.
+  const isText = (at) => isScript(`${script.slice(0, at)}@${script.slice(at)}`);
+  return script.replace(/(?<![\w$.])import(?=\s*\()/g, (word, at) => (isText(at) ? word : "__import"));
 }
 
 /** @param {string} code */

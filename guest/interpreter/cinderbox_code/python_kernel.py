@@ -80,8 +80,10 @@ def run(cell: Any, shell: Shell, interrupts: Interrupts) -> None:
             try:
                 interrupts.are_wanted = True
                 reports.send({"began": cell["number"]})
-                shell(cell["code"], cell["is_rehearsal"])
-                figures.show_open()
+                try:
+                    shell(cell["code"], cell["is_rehearsal"])
+                finally:
+                    figures.show_open()
             finally:
                 interrupts.are_wanted = False
         except BaseException as error:  # noqa: BLE001

@@ -28,9 +28,13 @@ const SMALL_CELL: &str = "print(sum([n * n for n in range(3)]))\nlen('cell') + 1
 const REHEARSALS: usize = 8;
 
 /// Starts the interpreter for the user and folder of `defaults`, with the libraries for data that the image has.
-pub fn load(instance: &Arc<Instance>, defaults: &Command) -> Result<()> {
-    run(instance, defaults, IMPORTS, true)?;
-    (0..REHEARSALS).try_for_each(|_| run(instance, defaults, SMALL_CELL, true))
+/// False if the image cannot run code. Its sandboxes still run commands, and a first cell says what is wrong.
+pub fn load(instance: &Arc<Instance>, defaults: &Command) -> Result<bool> {
+    let mut cells = [IMPORTS].into_iter().chain([SMALL_CELL; REHEARSALS]);
+    match cells.try_for_each(|code| run(instance, defaults, code, true)) {
+        Err(error) if error.kind() == ErrorKind::Invalid => Ok(false),
+        loaded => loaded.map(|()| true),
+    }
 }
 
 /// Does what a clone does first.
@@ -50,11 +54,7 @@ fn run(instance: &Arc<Instance>, defaults: &Command, code: &str, is_rehearsal: b
             Some(CodeEvent::Ended) => return Ok(()),
             Some(CodeEvent::Error(error)) => {
                 let message = format!("cannot load the interpreter: {}: {}", error.name, error.value);
-                return Err(Error::from_guest(
-                    ErrorKind::Invalid,
-                    &message,
-                    "check the image's Python, or give more memory",
-                ));
+                return Err(Error::from_guest(ErrorKind::Invalid, &message, "check the image's Python"));
             }
             _ => {}
         }

@@ -46,6 +46,15 @@ pub struct Template<'a> {
     pub folder: PathBuf,
 }
 
+/// A saved guest, and the work for which to record working sets.
+struct Warmed<'a> {
+    manifest: Manifest,
+    /// The first, and those that the image has.
+    programs: Vec<&'static [&'static str]>,
+    /// The defaults of the code, if the interpreter was wanted and has loaded.
+    interpreter: Option<&'a Command>,
+}
+
 impl<'a> Template<'a> {
     /// The template for `options`, which may not be built yet. Its place covers everything that shapes it.
     pub fn find(store: &'a Store, shape: Shape, options: &'a Options) -> Result<Self> {
@@ -96,11 +105,11 @@ impl<'a> Template<'a> {
         let folder = staging.path();
         link(&self.image_folder, &folder, IMAGE_FILE)?;
 
-        let (mut manifest, programs) = self.boot_and_save(kvm, &folder)?;
+        let Warmed { mut manifest, programs, interpreter } = self.boot_and_save(kvm, &folder)?;
         self.options.progress("building the template: recording its working set");
         let state = folder.join(STATE_FILE);
         manifest.write(&folder).on("write", &state)?;
-        if let Some(defaults) = &self.options.interpreter {
+        if let Some(defaults) = interpreter {
             // A named sandbox starts with the first.
             let set = self.record(kvm, &folder, "run_code", |instance, connection| {
                 instance.wake(connection).and_then(|()| preload::run_first_cell(instance, defaults))
@@ -122,8 +131,7 @@ impl<'a> Template<'a> {
         Ok(())
     }
 
-    /// Also returns the programs for which to record working sets: the first, and those that the image has.
-    fn boot_and_save(&self, kvm: &File, folder: &Path) -> Result<(Manifest, Vec<&'static [&'static str]>)> {
+    fn boot_and_save(&self, kvm: &File, folder: &Path) -> Result<Warmed<'a>> {
         self.options.progress("building the template: booting");
         Boot::verify_programs(self.store, self.options)?;
         let mut boot = Boot::open(self.store, &self.image_folder, self.shape, self.options)?;
@@ -142,9 +150,10 @@ impl<'a> Template<'a> {
                 Err(error) => return Err(error),
             }
         }
-        if let Some(defaults) = &self.options.interpreter {
-            preload::load(&instance, defaults)?;
-        }
+        let interpreter = match &self.options.interpreter {
+            Some(defaults) => preload::load(&instance, defaults)?.then_some(defaults),
+            None => None,
+        };
         if !programs.is_empty() {
             self.warm(&instance, instance.connect()?, FLUSH)?;
         }
@@ -156,7 +165,7 @@ impl<'a> Template<'a> {
         self.options.progress("building the template: saving it");
         let capture = instance.vm.capture(folder)?;
         instance.vm.align(folder)?;
-        Ok((instance.vm.manifest(folder, capture)?, programs))
+        Ok(Warmed { manifest: instance.vm.manifest(folder, capture)?, programs, interpreter })
     }
 
     /// Restores the template in `folder`, does `work`, and notes the pages that this touched.

@@ -69,7 +69,7 @@ async fn execute(request: Request, running: &RunningSandbox) -> Result<Reply> {
     let cell = Cell { code, context: context_id, language, env, timeout };
     let (sandbox, defaults, began) = (running.sandbox.clone(), defaults(running), SystemTime::now());
     let execution = running.envd.code_calls.run(move || sandbox.run_code(&defaults, &cell)).await?;
-    let body = code_events::body(execution, running.sandbox.clone(), began, place)?;
+    let body = code_events::body(execution, running, began, place)?;
     Ok(http::reply(StatusCode::OK, "application/x-ndjson", body))
 }
 

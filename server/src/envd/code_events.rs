@@ -10,9 +10,11 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use super::health::Pausing;
 use super::stream::{self, PIECE, Step};
 use crate::http::{Body, Result, blocking};
 use crate::log;
+use crate::running::RunningSandbox;
 
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
@@ -32,20 +34,22 @@ enum Line {
 struct Events {
     execution: AsyncFd<CodeExecution>,
     sandbox: Sandbox,
+    pausing: Pausing,
     began: SystemTime,
     _place: OwnedSemaphorePermit,
 }
 
 pub fn body(
     execution: CodeExecution,
-    sandbox: Sandbox,
+    running: &RunningSandbox,
     began: SystemTime,
     place: OwnedSemaphorePermit,
 ) -> Result<Body> {
     // SAFETY: an execution owns its descriptor, and keeps that same one until it is dropped, which `AsyncFd` does last.
     let execution = unsafe { AsyncFd::register_with_interest(execution, Interest::READABLE) };
     let execution = execution.map_err(|error| stream::cannot_wait(error.into()))?;
-    Ok(stream::unfold(Events { execution, sandbox, began, _place: place }, Events::step))
+    let (sandbox, pausing) = (running.sandbox.clone(), running.envd.pausing.clone());
+    Ok(stream::unfold(Events { execution, sandbox, pausing, began, _place: place }, Events::step))
 }
 
 impl Events {
@@ -53,7 +57,12 @@ impl Events {
     async fn step(mut self) -> Step<Self> {
         let (mut piece, silent_until) = (Vec::new(), Instant::now() + KEEP_ALIVE);
         while piece.len() < PIECE {
-            let line = match self.execution.get_mut().try_next().map_err(io::Error::other)? {
+            let event = match self.execution.get_mut().try_next() {
+                // Its client would otherwise ask `/health`, and so might resume the sandbox.
+                Err(_) if self.pausing.is_on() => return Ok(([piece, end_by_pause()].concat(), None)),
+                event => event.map_err(io::Error::other)?,
+            };
+            let line = match event {
                 Some(event) => self.describe(event).await,
                 None if !piece.is_empty() => break,
                 None if Instant::now() >= silent_until => Line::Keepalive,
@@ -90,6 +99,12 @@ impl Events {
             CodeEvent::Ended => Line::EndOfExecution,
         }
     }
+}
+
+fn end_by_pause() -> Vec<u8> {
+    let value = "the sandbox was paused, and the code is interrupted when it resumes".into();
+    let error = Line::Error(CodeError { name: "SandboxPaused".into(), value, traceback: String::new() });
+    (error.encode() + &Line::EndOfExecution.encode()).into()
 }
 
 impl Line {

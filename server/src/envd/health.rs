@@ -26,9 +26,13 @@ impl Pausing {
         self.0.store(is_on, Ordering::SeqCst);
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+
     /// For a stream that has broken. Left in doubt, its client would ask `/health`, and so might resume the sandbox.
     pub(super) fn explain(&self, error: Error) -> Failure {
-        if self.0.load(Ordering::SeqCst) { gone("it was paused") } else { failure(error) }
+        if self.is_on() { gone("it was paused") } else { failure(error) }
     }
 }
 

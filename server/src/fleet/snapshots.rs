@@ -4,7 +4,6 @@ use cinderbox_sandbox::{ErrorKind, SaveOptions};
 
 use super::capacity::Lease;
 use super::error::{FleetError, Result};
-use super::interpreter::CODE_INTERPRETER;
 use super::records::{Defaults, SnapshotRecord};
 use super::start::BASE;
 use super::{Fleet, Slot};
@@ -107,10 +106,7 @@ impl Fleet {
     }
 
     pub(super) fn check_not_operators(&self, name: &str) -> Result<()> {
-        if [BASE, CODE_INTERPRETER].contains(&name)
-            || self.store.image(name).is_ok()
-            || self.store.snapshot(name).is_ok()
-        {
+        if name == BASE || self.store.image(name).is_ok() || self.store.snapshot(name).is_ok() {
             return Err(FleetError::Conflict(format!("{name} is the name of one of the operator's templates")));
         }
         Ok(())

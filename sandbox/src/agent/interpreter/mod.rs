@@ -2,6 +2,7 @@
 
 mod execution;
 mod install;
+mod trust;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -101,8 +102,10 @@ impl Interpreter {
     }
 
     fn call(&self, call: Call<'_>) -> Result<(Answer, Connection)> {
+        let bundles = trust::amended(&self.transport, &self.start.env)?;
         let mut connection = match self.connect() {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+            // One that is being killed still takes a connection, and then drops it.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::GuestCrash) => {
                 install::install(&self.transport, &self.start.env).and_then(|()| self.connect()).map_err(|error| {
                     if error.kind() == ErrorKind::NotFound { error.with_kind(ErrorKind::GuestCrash) } else { error }
                 })?
@@ -115,7 +118,7 @@ impl Interpreter {
             sandbox: format!("{:x}", self.sandbox_id),
             user: self.start.user.as_deref(),
             folder: self.start.workdir.as_ref().map(|folder| text(folder)),
-            env: self.start.env.iter().filter_map(|entry| variable(entry)).collect(),
+            env: self.start.env.iter().chain(&bundles).filter_map(|entry| variable(entry)).collect(),
             call,
         };
         let mut line = serde_json::to_vec(&request).expect("a request has only text keys");
