@@ -308,3 +308,17 @@ def test_a_pause_or_a_kill_ends_connections_and_closes_the_ports(http):
             gone = http.get(url(box))
             assert gone.status_code == 502
             assert gone.json()["message"] == "The sandbox was not found"
+
+
+@pytest.mark.slow
+def test_an_update_of_the_network_closes_public_ports_for_good(server, http):
+    with Sandbox.create() as box:
+
+        def update(is_public):
+            route = f"{server.url}/sandboxes/{box.sandbox_id}/network"
+            body = {"allowPublicTraffic": is_public}
+            return http.put(route, json=body, headers={"X-API-Key": server.key})
+
+        assert http.get(url(box)).status_code == 502
+        assert [update(False).status_code, update(True).status_code] == [204, 501]
+        assert http.get(url(box)).status_code == 403

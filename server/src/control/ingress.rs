@@ -54,17 +54,19 @@ pub fn wanted(body: &[u8], domain: &Domain) -> Result<Ingress> {
     Ok(ingress)
 }
 
-/// An update of the network may repeat these options, as a sandbox's info shows them, but cannot change them.
-pub fn check_is_kept(body: &[u8], ingress: &Ingress) -> Result<()> {
+/// An update of the network may repeat these options, as a sandbox's info shows them. The one change that it can make
+/// is to close public ports. Returns whether it does.
+pub fn closes_ports(body: &[u8], ingress: &Ingress, domain: &Domain) -> Result<bool> {
     let wishes = parse::<Wishes>(body)?;
+    let hides_loopback = wishes.expose_localhost_ports == Some(false);
     let changes = [
-        wishes.allow_public_traffic.is_some_and(|is_public| is_public != ingress.is_public),
-        wishes.expose_localhost_ports == Some(false),
+        wishes.allow_public_traffic == Some(true) && !ingress.is_public,
+        hides_loopback && domain.check_is_set().is_ok(),
         wishes.mask_request_host.is_some_and(|mask| mask != ingress.host_mask.as_deref().unwrap_or_default()),
         wishes.https_ports.is_some_and(|ports| ports != ingress.https_ports),
     ];
     match OPTIONS.iter().zip(changes).find(|(_, is_changed)| *is_changed) {
         Some((name, _)) => Err(Failure::unsupported(format_args!("changing {name} after a sandbox's creation"))),
-        None => Ok(()),
+        None => Ok(wishes.allow_public_traffic == Some(false) || hides_loopback),
     }
 }

@@ -92,8 +92,8 @@ fn act(fleet: &Fleet, domain: &Domain, slot: &Slot, route: (&str, &[&str]), body
             http::json(StatusCode::CREATED, &views::snapshot(&stored, &record))
         }
         ("PUT", ["network"]) => {
-            ingress::check_is_kept(body, &slot.record().ingress)?;
-            done(fleet.set_network(slot, parse::<NetworkUpdate>(body)?.into_network()?))?
+            let closes_ports = ingress::closes_ports(body, &slot.record().ingress, domain)?;
+            done(fleet.set_network(slot, parse::<NetworkUpdate>(body)?.into_network()?, closes_ports))?
         }
         ("PUT", ["paused-retention"]) => done(fleet.set_retention(slot, parse::<Retention>(body)?.seconds()?))?,
         _ => return Ok(None),

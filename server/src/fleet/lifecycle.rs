@@ -91,7 +91,7 @@ impl Fleet {
         self.update(slot, Record { retention, ..Record::clone(&slot.record()) })
     }
 
-    pub fn set_network(&self, slot: &Slot, network: Network) -> Result<()> {
+    pub fn set_network(&self, slot: &Slot, network: Network, closes_ports: bool) -> Result<()> {
         let (grants, _turn, earlier) = (self.ceiling.grants(&network)?, self.turn(slot)?, slot.record());
         let running =
             slot.running().ok_or_else(|| FleetError::Conflict("the sandbox is paused; connect to it first".into()))?;
@@ -101,7 +101,9 @@ impl Fleet {
             ));
         }
         // The record comes first, because the next server applies it.
-        self.update(slot, Record { network, ..Record::clone(&earlier) })?;
+        let mut record = Record { network, ..Record::clone(&earlier) };
+        record.ingress.is_public &= !closes_ports;
+        self.update(slot, record)?;
         let applied = running.sandbox.set_allowed(&grants.allow);
         Ok(applied.inspect_err(|_| drop(self.update(slot, Record::clone(&earlier))))?)
     }
