@@ -107,6 +107,11 @@ fn only_the_policys_base_images_reach_a_registry() {
         assert!(from(image).contains("list it under `base-images`"));
     }
     assert_eq!(other.count(""), 0);
+    drop(server);
+
+    let server = served.serve(&["--policy", &policy, "--max-build-disk", "4K"]);
+    let next = json!({ "fromImage": format!("{}/listed/b", registry.host) });
+    assert!(outcome(&server, &start(&server, "other", None, next)).contains("pulled have reached"));
 }
 
 #[test]

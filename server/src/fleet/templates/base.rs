@@ -1,7 +1,9 @@
 //! What a build starts from.
 
+use std::collections::BTreeMap;
+
 use cinderbox_sandbox::steps::Base;
-use cinderbox_sandbox::{ErrorKind, Grants, ImageOptions, ImagePattern, Settings};
+use cinderbox_sandbox::{ErrorKind, Grants, ImageOptions, ImagePattern, Settings, format_size};
 use serde_json::json;
 
 use super::catalog::Startup;
@@ -11,7 +13,7 @@ use crate::fleet::error::{FleetError, Result};
 use crate::fleet::records::Defaults;
 use crate::fleet::start::{Origin, Source};
 use crate::fleet::{Fleet, Size};
-use crate::log;
+use crate::{credentials, lock, log};
 
 /// What the SDKs build from by default.
 const E2B_BASE: &str = "e2bdev/base:latest";
@@ -69,6 +71,7 @@ impl Fleet {
         if has_login {
             build_log.add(Level::Warn, "the request's login is not used: this server pulls with its operator's");
         }
+        self.check_room_to_pull()?;
         build_log.info(&format!("[base] pull {name}"));
         self.store.pull_image(name, &ImageOptions::default()).map_err(|error| {
             // Its words may name the operator's logins, mirrors and proxies.
@@ -81,7 +84,27 @@ impl Fleet {
             };
             FleetError::NotFound(format!("cannot pull {name}: {cause}; the server's log has the details"))
         })?;
+        lock(&self.templates.pulled).put(&credentials::random::<10>(), &name, true)?;
         Ok(Base::Image(name.into()))
+    }
+
+    /// An image's size is known only when it is stored, so the last ones may cross the cap.
+    fn check_room_to_pull(&self) -> Result<()> {
+        let (pulled, mut sizes) = (lock(&self.templates.pulled), BTreeMap::new());
+        for (record, name) in pulled.load::<String>()? {
+            match self.store.image(&name) {
+                Ok(image) => drop(sizes.insert(image.name, image.image_bytes)),
+                Err(_) => pulled.remove(&record),
+            }
+        }
+        if sizes.values().sum::<u64>() < self.templates.max_disk {
+            return Ok(());
+        }
+        Err(FleetError::Full(format!(
+            "the images that builds have pulled have reached the server's --max-build-disk of {}; its operator can \
+             remove some with `cinderbox image rm`",
+            format_size(self.templates.max_disk)
+        )))
     }
 
     /// Its files are on its scratch disk, which only a guest can read.

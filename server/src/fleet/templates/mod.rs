@@ -32,12 +32,14 @@ use super::records::{Defaults, Shelf};
 use crate::{Config, lock, log};
 
 pub struct Templates {
-    /// For the uploads, for the cached steps and for the finished builds, each.
+    /// For the uploads, for the pulled images, for the cached steps and for the finished builds, each.
     max_disk: u64,
     records: Shelf,
     /// Names in the store that have to go unless a record has them. One is noted before it comes into being, and
     /// before its record drops it, so that a server may die at any moment.
     leftovers: Shelf,
+    /// The names of the images that builds have pulled. Loading them would remove a record that is being written.
+    pulled: Mutex<Shelf>,
     catalog: Mutex<Catalog>,
     queue: Queue,
     uploads: Arc<Uploads>,
@@ -59,6 +61,7 @@ impl Templates {
             max_disk: config.max_build_disk,
             records: Shelf::open(folder.join("templates"))?,
             leftovers: Shelf::open(folder.join("leftovers"))?,
+            pulled: Shelf::open(folder.join("pulled"))?.into(),
             catalog: Mutex::default(),
             queue: Queue::new(config.max_builds, config.max_build_time),
             uploads: Uploads::open(folder.join("uploads"), config.max_build_disk)?,
