@@ -19,6 +19,8 @@ const SHORTEST_INTERVAL: i64 = 5000;
 const LONGEST_INTERVAL: i64 = 60_000;
 /// The kernel counts in hundredths of a second, so a share of less time than this would say little.
 const SHORTEST_SPAN: i64 = 100;
+/// For another sample to be done.
+const LONGEST_WAIT: i64 = 4000;
 const BUSY_PERCENT: f64 = 2.0;
 const MAX_SAMPLES: usize = 1000;
 const SCRIPT: &str = "head -n 1 /proc/stat; head -n 8 /proc/meminfo; stat -fc 'disk %S %b %f' /";
@@ -53,9 +55,19 @@ impl Slot {
         lock(&self.history.state).samples.iter().copied().collect()
     }
 
-    /// Adds a sample of this moment, if it runs.
+    /// Adds a sample of this moment, if it runs. A guest that does not answer is an error only if it has no history.
     pub fn sample_now(&self) -> Result<()> {
-        self.sample(|running| running.sandbox.guest_usage()?.map_or_else(|| measure_by_command(running), Ok))
+        let give_up_at = log::now() + LONGEST_WAIT;
+        while self.history.turn.try_lock().is_err() {
+            // Clients would otherwise queue up behind a hung guest.
+            if log::now() >= give_up_at {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(SHORTEST_SPAN.unsigned_abs()));
+        }
+        let sampled =
+            self.sample(|running| running.sandbox.guest_usage()?.map_or_else(|| measure_by_command(running), Ok));
+        if lock(&self.history.state).samples.is_empty() { sampled } else { Ok(()) }
     }
 
     fn sample(&self, measure: impl Fn(&RunningSandbox) -> Result<GuestUsage>) -> Result<()> {
