@@ -108,7 +108,7 @@ def test_code_is_interrupted_when_cancelled_and_killed_when_it_goes_on(mcp):
     call = mcp.start(
         "run_code", code="y = 1; open('/tmp/on', 'w')\nwhile 1: pass", timeout=9999
     )
-    until(lambda: mcp.ok("run", command="test -e /tmp/on") == ["exit status 0"])
+    until(lambda: mcp.ok("run", command="rm /tmp/on") == ["exit status 0"])
     call.cancel()
     assert mcp.ok("run_code", code="y") == ["result:\n1\n"]
     deaf = "import signal; signal.signal(2, signal.SIG_IGN)\nwhile 1: pass"
