@@ -170,6 +170,31 @@ fn large_requests_surplus_connections_and_silent_strangers_are_turned_away() {
 }
 
 #[test]
+fn a_reply_before_the_body_keeps_the_connection_or_says_that_it_ends() {
+    let place = Place::new();
+    let server = place.serve(&[]);
+    let mut kept = server.connect();
+    let mut reply_to = |route: &str, framing: &str, late_body: &str| {
+        write!(kept, "{route} HTTP/1.1\r\nX-API-Key: {}\r\n{framing}\r\n\r\n", server.key).unwrap();
+        thread::sleep(Duration::from_millis(20));
+        kept.write_all(late_body.as_bytes()).unwrap();
+        let reply = Reply::read(&mut kept);
+        assert_eq!(reply.header("connection"), None, "{route} {framing}");
+        reply.status
+    };
+    for (framing, body) in [("Content-Length: 2", "{}"), ("Transfer-Encoding: chunked", "2\r\n{}\r\n0\r\n\r\n")] {
+        let routes = ["POST /no-such-route", "GET /sandboxes", "GET /health"];
+        assert_eq!(routes.map(|route| reply_to(route, framing, body)), [501, 200, 200]);
+    }
+    for framing in ["Content-Length: 2", "Content-Length: 99999", "Content-Length: 2\r\nExpect: 100-continue"] {
+        let mut socket = server.connect();
+        write!(socket, "POST /sandboxes HTTP/1.1\r\n{framing}\r\n\r\n").unwrap();
+        let reply = Reply::read(socket);
+        assert_eq!((reply.status, reply.header("connection")), (401, Some("close")), "{framing}");
+    }
+}
+
+#[test]
 #[ignore = "slow: scripts/soak runs it"]
 fn clients_that_trickle_a_request_or_read_no_reply_are_cut_off() {
     let place = Place::new();

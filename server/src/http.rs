@@ -7,7 +7,7 @@ use cinderbox_sandbox::{Error, ErrorKind};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::StatusCode;
-use hyper::body::{Body as _, Bytes, Incoming};
+use hyper::body::{Body as _, Bytes};
 use hyper::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderMap, HeaderValue, X_CONTENT_TYPE_OPTIONS,
 };
@@ -15,11 +15,12 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::fleet::FleetError;
+use crate::request_body::RequestBody;
 
 /// How long a client may leave a request's body waiting.
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub type Request = hyper::Request<Incoming>;
+pub type Request = hyper::Request<RequestBody>;
 /// An error in a body cuts the connection.
 pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 pub type Reply = hyper::Response<Body>;
@@ -155,7 +156,7 @@ pub fn deny_origin(headers: &mut HeaderMap) {
 }
 
 /// The next piece of a request's body, or `None` at its end.
-pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
+pub async fn next_chunk(body: &mut RequestBody) -> Result<Option<Bytes>> {
     loop {
         match tokio::time::timeout(BODY_TIMEOUT, body.frame()).await.map_err(|_| too_slow())? {
             None => return Ok(None),
@@ -167,7 +168,7 @@ pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
 }
 
 /// A whole body of at most `limit` bytes.
-pub async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>> {
+pub async fn read_body(mut body: RequestBody, limit: usize) -> Result<Vec<u8>> {
     let too_large = || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request is over {limit} bytes"));
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());

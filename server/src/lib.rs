@@ -17,6 +17,7 @@ mod log;
 mod mcp;
 mod metrics;
 mod ports;
+mod request_body;
 mod route;
 mod router;
 mod running;

@@ -24,7 +24,7 @@ use crate::domain::Domain;
 use crate::fleet::Fleet;
 use crate::http::blocking;
 use crate::router::{Client, Router};
-use crate::{Config, credentials, log};
+use crate::{Config, credentials, log, request_body};
 
 /// A connection that has shown neither the key nor a token by then is closed. So is one whose last request to a
 /// guest's port ended that long ago.
@@ -156,7 +156,12 @@ async fn converse(
     probation: Instant,
     mut stopping: watch::Receiver<bool>,
 ) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(client.answer(request).await) });
+    let service = service_fn(|request| async {
+        let (request, remainder) = request_body::track(request);
+        let mut reply = client.answer(request).await;
+        remainder.settle(&mut reply).await;
+        Ok::<_, Infallible>(reply)
+    });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use cinderbox_sandbox::{Error, FileReader, FileWriter, Files};
 use flate2::write::MultiGzDecoder;
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Body as _;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use hyper::{StatusCode, Uri};
 use serde::Serialize;
@@ -17,6 +17,7 @@ use super::multipart::{Parser, Piece};
 use super::stream::{self, Step};
 use super::{Caller, failure};
 use crate::http::{self, Failure, Reply, Request, Result};
+use crate::request_body::RequestBody;
 
 const PIECE: usize = 256 << 10;
 const MAX_FILES: usize = 10_000;
@@ -78,7 +79,7 @@ pub async fn upload(caller: &Caller, request: Request) -> Result<Reply> {
     outcome.map(|store| http::json(StatusCode::OK, &store.describe()))
 }
 
-async fn receive(mut upload: Upload, mut place: OwnedSemaphorePermit, body: &mut Incoming) -> Result<Store> {
+async fn receive(mut upload: Upload, mut place: OwnedSemaphorePermit, body: &mut RequestBody) -> Result<Store> {
     loop {
         let chunk = http::next_chunk(body).await?;
         let is_last = chunk.is_none() || body.is_end_stream();

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 use cinderbox_sandbox::Job;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Bytes;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -15,6 +15,7 @@ use super::Caller;
 use super::connect::{self, Inbox, STREAM_TYPE, Timing};
 use super::process::{Selection, Selector};
 use crate::http::{self, Body, Failure, Reply, Request, Result};
+use crate::request_body::RequestBody;
 
 /// A thread writes no more than this for a client that may have gone.
 const CHUNK: usize = 64 << 10;
@@ -59,7 +60,7 @@ pub async fn stream(request: Request, caller: Caller) -> Reply {
     }
 }
 
-async fn relay(mut body: Incoming, caller: Caller) -> Result<Body> {
+async fn relay(mut body: RequestBody, caller: Caller) -> Result<Body> {
     let _place = caller.state().input_streams.try_enter("streams of input")?;
     let (mut inbox, mut job) = (Inbox::default(), None);
     let silent = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the stream of input was silent for 10 minutes");

@@ -11,11 +11,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::headers::Forwarding;
 use super::{exchange, headers};
 use crate::http::{Reply, Request, Result};
+use crate::request_body;
 
 /// What a client gets for `request`, if the guest's server sends `reply` in pieces of `piece` bytes and then closes.
 pub fn proxied(request: &[u8], reply: &[u8], piece: usize) -> Vec<u8> {
     let service = service_fn(|request| async {
-        Ok::<_, Infallible>(answer(request, reply, piece).await.unwrap_or_else(|failure| failure.reply()))
+        let (request, remainder) = request_body::track(request);
+        let mut reply = answer(request, reply, piece).await.unwrap_or_else(|failure| failure.reply());
+        remainder.settle(&mut reply).await;
+        Ok::<_, Infallible>(reply)
     });
     let mut received = Vec::new();
     // With room for everything, a reply is cut short only between two writes.
