@@ -186,11 +186,18 @@ fn a_reply_before_the_body_keeps_the_connection_or_says_that_it_ends() {
         let routes = ["POST /no-such-route", "GET /sandboxes", "GET /health"];
         assert_eq!(routes.map(|route| reply_to(route, framing, body)), [501, 200, 200]);
     }
-    for framing in ["Content-Length: 2", "Content-Length: 99999", "Content-Length: 2\r\nExpect: 100-continue"] {
+    let broken = format!("1.1\r\nX-API-Key: {}\r\nTransfer-Encoding: chunked\r\n\r\nno size", server.key);
+    for (status, rest) in [
+        (401, "1.1\r\nContent-Length: 2"),
+        (401, "1.1\r\nContent-Length: 99999"),
+        (401, "1.1\r\nContent-Length: 2\r\nExpect: 100-continue"),
+        (401, "1.0\r\nContent-Length: 99999\r\nConnection: keep-alive"),
+        (400, &broken),
+    ] {
         let mut socket = server.connect();
-        write!(socket, "POST /sandboxes HTTP/1.1\r\n{framing}\r\n\r\n").unwrap();
+        socket.write_all(format!("POST /sandboxes HTTP/{rest}\r\n\r\n").as_bytes()).unwrap();
         let reply = Reply::read(socket);
-        assert_eq!((reply.status, reply.header("connection")), (401, Some("close")), "{framing}");
+        assert_eq!((reply.status, reply.header("connection")), (status, Some("close")), "{rest}");
     }
 }
 

@@ -8,8 +8,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
+use hyper::Version;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::{CONNECTION, EXPECT, HeaderValue};
+use tokio::time::timeout;
 
 use crate::http::{Reply, Request};
 use crate::lock;
@@ -24,6 +26,8 @@ struct Progress {
     incoming: Incoming,
     /// `Incoming` knows this only of a body whose length was given.
     has_ended: bool,
+    /// After an error, `Incoming` ends like a whole body.
+    has_failed: bool,
 }
 
 /// What the route leaves of a body.
@@ -31,29 +35,38 @@ pub struct Remainder {
     body: RequestBody,
     /// Reading would tell the client to send what is not wanted.
     awaits_continue: bool,
+    version: Version,
 }
 
 pub fn track(request: hyper::Request<Incoming>) -> (Request, Remainder) {
-    let request = request.map(|incoming| RequestBody(Arc::new(Mutex::new(Progress { incoming, has_ended: false }))));
+    let progress = |incoming| Progress { incoming, has_ended: false, has_failed: false };
+    let request = request.map(|incoming| RequestBody(Arc::new(Mutex::new(progress(incoming)))));
     let body = RequestBody(Arc::clone(&request.body().0));
-    let awaits_continue = request.headers().contains_key(EXPECT);
-    (request, Remainder { body, awaits_continue })
+    let (awaits_continue, version) = (request.headers().contains_key(EXPECT), request.version());
+    (request, Remainder { body, awaits_continue, version })
 }
 
 impl Remainder {
     /// Leaves the connection ready for another request, or has `reply` say that there will be none.
     pub async fn settle(mut self, reply: &mut Reply) {
-        if self.body.is_end_stream() {
-            return;
-        }
-        // A guest's server may answer while the body is still on its way there.
-        let is_wanted = Arc::strong_count(&self.body.0) > 1;
-        if is_wanted || self.awaits_continue || tokio::time::timeout(SKIP_TIMEOUT, self.skip()).await != Ok(true) {
+        if !self.finish().await {
             reply.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+            // Or hyper would add `keep-alive` for a client of HTTP/1.0.
+            *reply.version_mut() = self.version;
         }
     }
 
-    /// Whether it has reached the end.
+    /// Whether all of the body has been read.
+    async fn finish(&mut self) -> bool {
+        if lock(&self.body.0).has_failed {
+            return false;
+        }
+        // A guest's server may answer while the body is still on its way there.
+        let is_wanted = Arc::strong_count(&self.body.0) > 1;
+        self.body.is_end_stream()
+            || (!is_wanted && !self.awaits_continue && timeout(SKIP_TIMEOUT, self.skip()).await == Ok(true))
+    }
+
     async fn skip(&mut self) -> bool {
         let mut skipped = 0u64;
         while skipped.saturating_add(self.body.size_hint().lower()) <= MAX_SKIPPED {
@@ -75,6 +88,7 @@ impl Body for RequestBody {
         let mut progress = lock(&self.0);
         let frame = ready!(Pin::new(&mut progress.incoming).poll_frame(context));
         progress.has_ended = frame.is_none();
+        progress.has_failed |= matches!(frame, Some(Err(_)));
         Poll::Ready(frame)
     }
 
