@@ -53,7 +53,7 @@ pub struct Arguments {
     /// End a template build after this long
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = units::duration)]
     max_build_time: Duration,
-    /// The most disk for each of these: the builds' uploads, their cached steps, and their results
+    /// The most disk for each of these: the builds' uploads, pulled base images, cached steps and results
     #[arg(long, value_name = "SIZE", default_value = "50G", value_parser = units::size)]
     max_build_disk: u64,
     /// With strict, refuse to start a sandbox unless every layer of the jail is in force [default: auto]
