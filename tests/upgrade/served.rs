@@ -85,8 +85,11 @@ fn assert_whole(server: &Server, sandbox: &Access) {
     assert!(events.contains(&BASE64_STANDARD.encode("got it\n")) && events.contains(r#""exitCode":7"#), "{events}");
 }
 
+/// All but the value of `domain`, which in the release led nowhere.
 fn details(server: &Server, sandbox: &Access) -> Value {
-    server.on(sandbox, "GET {}", Value::Null).expect(200)
+    let mut details = server.on(sandbox, "GET {}", Value::Null).expect(200);
+    assert!(details.as_object_mut().unwrap().remove("domain").is_some_and(|domain| domain.is_string()));
+    details
 }
 
 /// Stops the release's server and starts today's, which must take the same key.
