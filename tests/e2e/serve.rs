@@ -77,13 +77,14 @@ fn a_new_server_finds_what_a_stopped_or_killed_one_left() {
         server.on(&paused, "POST {}/snapshots", json!({ "name": "noted" })).expect(201);
     }
     server.on(&paused, "POST {}/pause", Value::Null).expect(204);
-    let before = server.on(&running, "GET {}", Value::Null).expect(200);
+    let mut before = server.on(&running, "GET {}", Value::Null).expect(200);
     assert!(server.end(Signal::TERM).success());
     assert_eq!((served.stored("sandboxes").len(), served.stored("snapshots").len()), (2, 1));
     let stopped = served.0.json(&["inspect", &paused.0]);
     assert!(stopped["state"] == "stopped" && stopped["expires_at"].is_null(), "{stopped}");
 
     let mut server = served.serve(&["--pool", "base=1"]);
+    before["domain"] = server.address.replace("127.0.0.1", "serve-needs-domain.localhost").into();
     assert_eq!(server.on(&running, "GET {}", Value::Null).expect(200), before);
     assert_eq!(server.sh(&running, "echo $KEPT"), "yes\n");
     let usage = |name| metric_of(&server, &paused, name);
