@@ -141,6 +141,7 @@ fn bench_mixes_its_options_with_those_of_a_run_and_shows_why_that_failed() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn an_interrupted_bench_leaves_no_process_and_no_file() {
     let home = Home::without_templates();
     let before = home.listing();

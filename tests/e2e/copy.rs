@@ -153,6 +153,7 @@ fn a_full_disk_on_the_host_is_explained() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn an_endless_file_ends_at_the_sandboxs_size() {
     let (guest, scratch) = (HOME.create(SMALL), Scratch::new());
     cp(&guest.path(ENDLESS), &scratch.file("f", "old")).finish().failed("all that the sandbox can hold", "");

@@ -15,6 +15,7 @@ fn import(home: &Home, name: &str, word: &str, padding: usize) {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn one_template_serves_every_image_and_keeps_none() {
     let home = Home::without_templates();
     import(&home, "localhost:5000/data:1", "old", 0);

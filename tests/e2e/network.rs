@@ -39,6 +39,7 @@ fn ask(guest: &Guest<'_>, host: &str, port: u16) -> String {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn curl_git_and_pip_work_through_a_rule_with_and_without_tls() {
     const PUBLISH: &str = "mkdir -p /site/simple/tiny /wheel/tiny-1.dist-info; cd /wheel
         echo 'print(42)' > tiny.py; touch tiny-1.dist-info/RECORD

@@ -178,6 +178,7 @@ fn the_ca_is_added_to_the_guests_own_trust_and_only_while_it_has_a_secret() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_policy_file_chooses_a_prefix_and_the_query_and_a_placeholder_in_a_body_gets_a_warning() {
     let (api, home) = (Api::start(), Home::shared());
     let secret = format!("secrets = [{{ secret = 'KEY@{HOST}:{}', query = true, prefix = 'sk-' }}]", api.port);

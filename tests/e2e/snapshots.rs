@@ -59,6 +59,7 @@ fn a_saved_process_counts_on_by_itself_in_each_copy() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn twenty_forks_have_their_own_names_disks_and_randomness() {
     let home = Home::shared();
     let parent = home.create(&["-e", "INHERITED=yes"]);
@@ -169,6 +170,7 @@ fn saving_and_forking_do_not_disturb_a_stream_and_every_copy_answers() {
 }
 
 #[test]
+#[ignore = "slow: scripts/soak runs it"]
 fn a_fork_has_one_instant_of_a_guest_that_rewrites_much_memory_and_disk_meanwhile() {
     // Each round stamps 24 MiB of memory and 2 MiB of disk, where it expects the stamp of the round before.
     const STAMP: &str = r#"
