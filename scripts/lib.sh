@@ -240,6 +240,8 @@ make_launcher() {
     if [[ $counted ]]; then
       # The counted clock leaps whenever the emulated host waits for a file.
       launcher+=(--counted "$counted_stores" "${store%/*}" "$inside/stores")
+      # Each named sandbox's record has it.
+      [[ ! -f /etc/machine-id || -L /etc/machine-id ]] || launcher+=(--ram /etc/machine-id /etc/machine-id)
       if program=$(type -P -- "$counted") && [[ $counted != cinderbox ]]; then
         program=$(realpath "$program")
         launcher+=(--ram "$program" "$program")
