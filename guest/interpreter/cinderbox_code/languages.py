@@ -19,13 +19,16 @@ PACKAGE = os.path.dirname(__file__)
 # Cells read from /dev/null, and the socket becomes descriptor 3.
 MOVE_SOCKET = ["/bin/sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh"]
 # PROMPT_COMMAND runs after an interrupt too. It is set again after each cell, which may have sourced a profile.
+# An interrupt just after a fork leaves the child running, and bash waits for it at the end of its next command. So that
+# command must not be the one that reports `done`, after which no further interrupt comes.
 BASH_PREAMBLE = rb"""
 __cell_keep() {
   __cell_undo+="unset $1; "
   [[ ! -v $1 ]] || __cell_undo+="export $1=${!1@Q}; "
 }
 __cell_done() {
-  builtin printf '\n{"done":%d,"status":%d}\n' "${__cell-0}" "${__cell_status:-$?}" >&0
+  builtin : "${__cell_status:=$?}"
+  builtin printf '\n{"done":%d,"status":%d}\n' "${__cell-0}" "$__cell_status" >&0
   builtin eval "${__cell_undo-}"
   __cell_undo= __cell_status= PS1= PS2=
 }
