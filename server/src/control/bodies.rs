@@ -221,7 +221,7 @@ impl Retention {
     }
 }
 
-fn size(cpus: Option<u8>, memory_mib: Option<u32>) -> Result<Size> {
+pub fn size(cpus: Option<u8>, memory_mib: Option<u32>) -> Result<Size> {
     if cpus == Some(0) || memory_mib == Some(0) {
         return Err(Failure::invalid("cpuCount and memoryMB must be at least 1"));
     }

@@ -4,8 +4,7 @@ use cinderbox_sandbox::steps::Step;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::control::bodies::Others;
-use crate::fleet::Size;
+use crate::control::bodies::{Others, size};
 use crate::fleet::templates::{BuildSize, Parent, Recipe, RecipeStep, Uploads};
 use crate::http::{Failure, Result};
 
@@ -66,12 +65,9 @@ impl NewBuild {
     pub fn into_wishes(self) -> Result<(String, Vec<String>, BuildSize)> {
         self.others.check(&["teamID"])?;
         let name = self.name.or(self.alias).ok_or_else(|| Failure::invalid("the template needs a name"))?;
-        if self.cpu_count == Some(0) || self.memory_mib == Some(0) {
-            return Err(Failure::invalid("cpuCount and memoryMB must be at least 1"));
-        }
-        let bytes = |mib: Option<u32>| mib.map(|mib| u64::from(mib) << 20);
-        let size = Size { cpus: self.cpu_count, memory: bytes(self.memory_mib) };
-        Ok((name, self.tags.unwrap_or_default(), BuildSize { size, free_disk: bytes(self.min_free_disk_mb) }))
+        let size = size(self.cpu_count, self.memory_mib)?;
+        let free_disk = self.min_free_disk_mb.map(|mib| u64::from(mib) << 20);
+        Ok((name, self.tags.unwrap_or_default(), BuildSize { size, free_disk }))
     }
 }
 
